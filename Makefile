@@ -2,8 +2,8 @@
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
 # The PTX interpreter shares no memory between goroutines, and is 25 times slower when instrumented.
-RACE := -vet=off -race -gcflags='github.com/epmesh/epmesh/internal/ptx=-race=false'
-RACE_PACKAGES := ./ep ./channels ./channels/inproc ./channels/ucx ./channels/p2p ./internal/fabric ./internal/exchange
+RACE := -vet=off -race -gcflags='github.com/epmesh/epmesh/internal/sim/ptx=-race=false'
+RACE_PACKAGES := ./ep ./channels ./channels/inproc ./channels/ucx ./channels/p2p ./internal/mesh ./internal/exchange
 C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 PYTHON_SOURCES = $(shell git ls-files '*.py') $(shell git grep -l '^.!/usr/bin/env python3')
 SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
@@ -33,7 +33,7 @@ lint: ucx
 	go vet -tags cudasim ./...
 	CGO_ENABLED=0 GOARCH=arm64 go build ./ep ./ep/eptest ./kernels/cpu
 	"$$(scripts/tool lint)/bin/golangci-lint" run ./...
-	cd internal/asmgen && go vet ./... && "$$(../../scripts/tool lint)/bin/golangci-lint" run ./...
+	cd kernels/cpu/internal/asmgen && go vet ./... && "$$($(CURDIR)/scripts/tool lint)/bin/golangci-lint" run ./...
 	clang-format --dry-run -Werror $(C_SOURCES)
 	"$$(scripts/tool scripts)/bin/ruff" check --no-cache $(PYTHON_SOURCES)
 	"$$(scripts/tool scripts)/bin/mypy" --strict --ignore-missing-imports --scripts-are-modules --cache-dir /dev/null $(PYTHON_SOURCES)
@@ -44,14 +44,14 @@ kernels:
 
 check-kernels: ucx
 	scripts/fatbin check
-	CUDA_INCLUDE="$$(scripts/tool cuda)/targets/x86_64-linux/include" go test -count=1 ./internal/launcher
+	CUDA_INCLUDE="$$(scripts/tool cuda)/targets/x86_64-linux/include" go test -count=1 ./kernels/cuda/launcher
 
 bench: bin/epbench
 	@scripts/need mpi
 	bench/compare bin/epbench $(CASES)
 
 soak: ucx
-	go test -count=1 -timeout 1h -v ./tests/elastic -run RandomKills -soak.events 200 $(FLAGS)
+	go test -count=1 -timeout 1h -v ./cmd/epbench/internal/soak -run RandomKills -soak.events 200 $(FLAGS)
 
 gpu-check: bin/epbench bin/epbench-sim
 	scripts/gpu-check/bundle dist/gpu-check

@@ -16,23 +16,23 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/channels/rendezvous"
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // The kinds of failure, for [errors.Is]. The errors themselves name the rank.
 var (
 	// ErrClosed is for a call on something that has been closed.
-	ErrClosed = fabric.ErrClosed
+	ErrClosed = mesh.ErrClosed
 	// ErrGone is for a peer that has died or left, or whose connection broke.
-	ErrGone = fabric.ErrGone
+	ErrGone = mesh.ErrGone
 	// ErrTimeout is for a peer that was silent, or late while not itself waiting for another.
-	ErrTimeout = fabric.ErrTimeout
+	ErrTimeout = mesh.ErrTimeout
 	// ErrDropped is for a peer that has given up on this rank.
-	ErrDropped = fabric.ErrDropped
+	ErrDropped = mesh.ErrDropped
 	// ErrMismatch is for ranks that disagree on a setting, a tag or a placement.
-	ErrMismatch = fabric.ErrMismatch
+	ErrMismatch = mesh.ErrMismatch
 )
 
 const defaultTimeout = 30 * time.Second
@@ -69,7 +69,7 @@ type Config struct {
 }
 
 // Mesh is one rank's connections to the others. It is safe for concurrent use.
-type Mesh fabric.Mesh
+type Mesh mesh.Mesh
 
 // Connect returns when this rank is connected to all that start with it.
 func Connect(ctx context.Context, config Config) (*Mesh, error) {
@@ -81,24 +81,24 @@ func Connect(ctx context.Context, config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, fmt.Errorf("channels: %w", err)
 	}
-	mesh, err := fabric.Open(ctx, checked, driver)
+	opened, err := mesh.Open(ctx, checked, driver)
 	if err != nil {
 		return nil, fmt.Errorf("channels: %w", err)
 	}
-	return (*Mesh)(mesh), nil
+	return (*Mesh)(opened), nil
 }
 
-func (c Config) check() (fabric.Config, error) {
+func (c Config) check() (mesh.Config, error) {
 	members := slices.Sorted(slices.Values(c.Members))
 	switch {
 	case c.Store == nil || c.Transport == nil:
-		return fabric.Config{}, errors.New("a Store and a Transport are needed")
+		return mesh.Config{}, errors.New("a Store and a Transport are needed")
 	case c.Timeout < 0:
-		return fabric.Config{}, fmt.Errorf("the Timeout is %v: it must be positive", c.Timeout)
+		return mesh.Config{}, fmt.Errorf("the Timeout is %v: it must be positive", c.Timeout)
 	case len(members) > 0 && c.Ranks != 0:
-		return fabric.Config{}, errors.New("both Ranks and Members are set: give one")
+		return mesh.Config{}, errors.New("both Ranks and Members are set: give one")
 	case len(members) == 0 && (c.Ranks < 1 || c.Ranks > wire.MaxRanks):
-		return fabric.Config{}, fmt.Errorf("the number of Ranks is %d, outside 1..%d", c.Ranks, wire.MaxRanks)
+		return mesh.Config{}, fmt.Errorf("the number of Ranks is %d, outside 1..%d", c.Ranks, wire.MaxRanks)
 	}
 	for rank := range c.Ranks {
 		members = append(members, rank)
@@ -107,22 +107,22 @@ func (c Config) check() (fabric.Config, error) {
 	maxRanks := cmp.Or(c.MaxRanks, highest+1)
 	switch {
 	case members[0] < 0 || len(slices.Compact(slices.Clone(members))) != len(members):
-		return fabric.Config{}, fmt.Errorf("a rank in Members %v is negative or repeated", c.Members)
+		return mesh.Config{}, fmt.Errorf("a rank in Members %v is negative or repeated", c.Members)
 	case maxRanks < 1 || maxRanks > wire.MaxRanks:
-		return fabric.Config{}, fmt.Errorf("MaxRanks is %d, outside 1..%d", maxRanks, wire.MaxRanks)
+		return mesh.Config{}, fmt.Errorf("MaxRanks is %d, outside 1..%d", maxRanks, wire.MaxRanks)
 	case highest >= maxRanks:
-		return fabric.Config{}, fmt.Errorf("rank %d is to start but MaxRanks is %d", highest, maxRanks)
+		return mesh.Config{}, fmt.Errorf("rank %d is to start but MaxRanks is %d", highest, maxRanks)
 	case !slices.Contains(members, c.Rank):
-		return fabric.Config{}, fmt.Errorf("the config's Rank is %d, which is not among the %d that start (%d to %d)",
+		return mesh.Config{}, fmt.Errorf("the config's Rank is %d, which is not among the %d that start (%d to %d)",
 			c.Rank, len(members), members[0], highest)
 	}
-	return fabric.Config{
+	return mesh.Config{
 		Rank: c.Rank, MaxRanks: maxRanks, Members: members, Store: c.Store, Secret: c.Secret,
 		Timeout: cmp.Or(c.Timeout, defaultTimeout), Logger: cmp.Or(c.Logger, slog.New(slog.DiscardHandler)),
 	}, nil
 }
 
-func (m *Mesh) inner() *fabric.Mesh { return (*fabric.Mesh)(m) }
+func (m *Mesh) inner() *mesh.Mesh { return (*mesh.Mesh)(m) }
 
 // Rank returns this rank's number.
 func (m *Mesh) Rank() int { return m.inner().Rank() }
@@ -160,7 +160,7 @@ func (m *Mesh) Disconnect(ranks ...int) error {
 	}
 	for _, rank := range ranks {
 		if p := m.inner().Peer(rank); p != nil {
-			p.Drop(fabric.Explain(ErrGone, "rank %d was disconnected", rank))
+			p.Drop(mesh.Explain(ErrGone, "rank %d was disconnected", rank))
 		}
 	}
 	return nil

@@ -10,7 +10,7 @@ import (
 	"slices"
 
 	"github.com/epmesh/epmesh/internal/exchange"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 

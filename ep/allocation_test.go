@@ -29,7 +29,7 @@ func allocations() map[string]int64 {
 			if !ours {
 				continue
 			}
-			if !strings.HasPrefix(name, "internal/cudasim") && !strings.HasPrefix(name, "internal/ptx") && !strings.HasPrefix(name, "ep_test") {
+			if !strings.HasPrefix(name, "internal/sim") && !strings.HasPrefix(name, "ep_test") {
 				counts[name] += record.AllocObjects
 			}
 			break

@@ -2,10 +2,10 @@
 
 package ep_test
 
-import "github.com/epmesh/epmesh/internal/cudasim"
+import "github.com/epmesh/epmesh/internal/sim"
 
 func init() {
-	if err := cudasim.Install(); err != nil {
+	if err := sim.Install(); err != nil {
 		panic(err)
 	}
 	simulated = true

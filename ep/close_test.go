@@ -156,7 +156,7 @@ func TestStatsAndActiveMayComeAtAnyTime(t *testing.T) {
 	})
 }
 
-var libraryFrame = regexp.MustCompile(`(?m)^github.com/epmesh/epmesh/(ep\.|channels|kernels|internal/(fabric|exchange))`)
+var libraryFrame = regexp.MustCompile(`(?m)^github.com/epmesh/epmesh/(ep\.|channels|kernels|internal/(mesh|exchange))`)
 
 // leakedGoroutines is for when all tests have ended, and have closed every mesh.
 func leakedGoroutines() error {

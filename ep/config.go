@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels"
 )

@@ -13,7 +13,7 @@ import (
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -142,7 +142,7 @@ func TestLeftoversInTheStoreConfuseNobody(t *testing.T) {
 		c.transport = other.transport
 		stale := other.record(0)
 		stale.Token = "of a crashed job"
-		for number, leftover := range [][]byte{fabric.Encode(stale), []byte("{garbage"), []byte(`{"Addresses":[]}`)} {
+		for number, leftover := range [][]byte{mesh.Encode(stale), []byte("{garbage"), []byte(`{"Addresses":[]}`)} {
 			_, err := c.store.Swap(c.ctx, fmt.Sprint("rank-", number), nil, leftover)
 			require.NoError(t, err)
 		}
@@ -161,7 +161,7 @@ func TestStrangersOnTheListenerDoNotCount(t *testing.T) {
 	onBeds(t, connectBeds, func(t *testing.T, b bed) {
 		c := newCluster(t, b, small, 3)
 		c.open(0, 1)
-		driver := (*fabric.Mesh)(c.ranks[1].mesh).Driver()
+		driver := (*mesh.Mesh)(c.ranks[1].mesh).Driver()
 		address := driver.Reachable(c.record(0).Addresses)[0]
 		for _, words := range [][]byte{
 			nil, []byte("epmesh"), // these two stay, and say no more

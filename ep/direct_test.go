@@ -12,8 +12,8 @@ import (
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/channels/inproc"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/launcher"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 func init() {

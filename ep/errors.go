@@ -5,13 +5,13 @@ import (
 	"fmt"
 
 	"github.com/epmesh/epmesh/internal/exchange"
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // The kinds of failure that a group adds to those of package channels, for [errors.Is].
 var (
 	// ErrBadInput is for a call that was refused for its arguments, and so changed nothing.
-	ErrBadInput = fabric.ErrBadInput
+	ErrBadInput = mesh.ErrBadInput
 	// ErrOutOfOrder is for a call that was refused because a step is not ready for it, or is over.
 	ErrOutOfOrder = errors.New("call out of order")
 
@@ -31,7 +31,7 @@ type PartialError struct {
 	// The results of all other tokens are right.
 	Tokens []int
 
-	faults fabric.Faults
+	faults mesh.Faults
 }
 
 func (e *PartialError) Error() string {
@@ -47,7 +47,7 @@ func (e *PartialError) Error() string {
 // Unwrap returns one reason for each rank.
 func (e *PartialError) Unwrap() []error { return e.faults.Unwrap() }
 
-func partial(faults fabric.Faults, tokens []int) error {
+func partial(faults mesh.Faults, tokens []int) error {
 	if len(faults) == 0 && len(tokens) == 0 {
 		return nil
 	}
@@ -70,8 +70,8 @@ func wrap(err error) error {
 	return fmt.Errorf("ep: %w", err)
 }
 
-func badInput(err error) error { return fabric.Explain(ErrBadInput, "ep: %v", err) }
+func badInput(err error) error { return mesh.Explain(ErrBadInput, "ep: %v", err) }
 
 func outOfOrder(format string, args ...any) error {
-	return fabric.Explain(ErrOutOfOrder, "ep: "+format, args...)
+	return mesh.Explain(ErrOutOfOrder, "ep: "+format, args...)
 }

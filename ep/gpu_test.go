@@ -11,7 +11,7 @@ import (
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/launcher"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 func TestStatusReportsACountThatAKernelRefused(t *testing.T) {

@@ -10,10 +10,10 @@ import (
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/combine"
 	"github.com/epmesh/epmesh/dispatch"
-	"github.com/epmesh/epmesh/internal/balance"
+	"github.com/epmesh/epmesh/ep/internal/balance"
 	"github.com/epmesh/epmesh/internal/exchange"
-	"github.com/epmesh/epmesh/internal/fabric"
 	"github.com/epmesh/epmesh/internal/hostmem"
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels/cpu"
 )
@@ -22,7 +22,7 @@ import (
 // since all ranks must make them in one order, but Close, Active and Stats may come at any time.
 type Group struct {
 	config    Config
-	mesh      *fabric.Mesh
+	mesh      *mesh.Mesh
 	placement *Placement
 
 	mu    sync.Mutex   // held by each call
@@ -37,11 +37,11 @@ type Group struct {
 // Open allocates a group, and returns when it is active with all of the config's Members.
 // They must be opening it too, or if they are already serving, be calling [Group.Activate] for this rank.
 // The experts are placed over those ranks in consecutive blocks.
-func Open(ctx context.Context, mesh *channels.Mesh, config Config) (*Group, error) {
-	if mesh == nil {
+func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error) {
+	if on == nil {
 		return nil, badInput(errors.New("the mesh is nil"))
 	}
-	g := &Group{config: config.withDefaults(), mesh: (*fabric.Mesh)(mesh)}
+	g := &Group{config: config.withDefaults(), mesh: (*mesh.Mesh)(on)}
 	members := g.mesh.Members()
 	if len(config.Members) > 0 {
 		members = slices.Compact(slices.Sorted(slices.Values(config.Members)))

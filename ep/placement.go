@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/epmesh/epmesh/internal/balance"
+	"github.com/epmesh/epmesh/ep/internal/balance"
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/wire"
 )

@@ -6,7 +6,7 @@ import (
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/kernels/cpu"
 )
 

@@ -3,6 +3,7 @@ package tests
 import (
 	"maps"
 	"math"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,11 +12,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/epmesh/epmesh/internal/bench/rig"
 	"github.com/epmesh/epmesh/internal/dtype"
 	"github.com/epmesh/epmesh/internal/reference"
 	"github.com/epmesh/epmesh/internal/safetensors"
-	"github.com/epmesh/epmesh/internal/workload"
 )
 
 // capture is a layer whose tokens and weights every float type holds exactly, and the tensors of its file.
@@ -26,8 +25,9 @@ type capture struct {
 
 func newCapture(tokens, hidden, topK, experts int) *capture {
 	c := &capture{Layer: reference.Layer{Hidden: hidden, TopK: topK, Wire: reference.FP8, X: make([]uint16, tokens*hidden)}}
-	for token := range tokens {
-		workload.Key{Seed: 7}.Row(c.X[token*hidden:][:hidden], token)
+	random := rand.New(rand.NewPCG(7, 0))
+	for i := range c.X {
+		c.X[i] = dtype.ToBF16(float32(2*random.IntN(256)-255) / float32(int(4)<<random.IntN(8)))
 	}
 	for slot := range tokens * topK {
 		c.IDs, c.Weights = append(c.IDs, int64(slot*5%(experts+1)-1)), append(c.Weights, float32(slot%13)/16)
@@ -36,10 +36,10 @@ func newCapture(tokens, hidden, topK, experts int) *capture {
 		c.Gains = append(c.Gains, 1+float32(expert)/8)
 	}
 	c.tensors = map[string]safetensors.Tensor{}
-	c.set("x", dtype.BF16, rig.Bytes(c.X), tokens, hidden)
-	c.set("topk_idx", dtype.I64, rig.Bytes(c.IDs), tokens, topK)
-	c.set("topk_weights", dtype.F32, rig.Bytes(c.Weights), tokens, topK)
-	c.set("expert_gain", dtype.F32, rig.Bytes(c.Gains), experts)
+	c.set("x", dtype.BF16, bytesOf(c.X), tokens, hidden)
+	c.set("topk_idx", dtype.I64, bytesOf(c.IDs), tokens, topK)
+	c.set("topk_weights", dtype.F32, bytesOf(c.Weights), tokens, topK)
+	c.set("expert_gain", dtype.F32, bytesOf(c.Gains), experts)
 	return c
 }
 
@@ -59,12 +59,12 @@ func (c *capture) rename(from, to string, shape ...int) {
 	c.set(to, tensor.Type, tensor.Data, shape...)
 }
 
-func recode[From any, To rig.Number](values []From, to func(From) To) []byte {
+func recode[From any, To number](values []From, to func(From) To) []byte {
 	recoded := make([]To, len(values))
 	for i, v := range values {
 		recoded[i] = to(v)
 	}
-	return rig.Bytes(recoded)
+	return bytesOf(recoded)
 }
 
 func (c *capture) save(t *testing.T) string {
@@ -86,11 +86,11 @@ func (c *capture) checkResult(t *testing.T, path string) {
 	result, err := c.Replay()
 	require.NoError(t, err)
 	want, rows := &capture{tensors: map[string]safetensors.Tensor{}}, len(result.RecvToken)
-	want.set("combined", dtype.BF16, rig.Bytes(result.Combined), len(c.X)/c.Hidden, c.Hidden)
-	want.set("recv_count", dtype.I32, rig.Bytes(result.RecvCount), len(c.Gains))
+	want.set("combined", dtype.BF16, bytesOf(result.Combined), len(c.X)/c.Hidden, c.Hidden)
+	want.set("recv_count", dtype.I32, bytesOf(result.RecvCount), len(c.Gains))
 	want.set("recv_x", dtype.E4M3, result.RecvX, rows, c.Hidden)
-	want.set("recv_scale", dtype.F32, rig.Bytes(result.RecvScale), rows, reference.Blocks(c.Hidden))
-	want.set("recv_token", dtype.I32, rig.Bytes(result.RecvToken), rows)
+	want.set("recv_scale", dtype.F32, bytesOf(result.RecvScale), rows, reference.Blocks(c.Hidden))
+	want.set("recv_token", dtype.I32, bytesOf(result.RecvToken), rows)
 	got := readTensors(t, path)
 	require.ElementsMatch(t, slices.Collect(maps.Keys(want.tensors)), slices.Collect(maps.Keys(got)))
 	for name, tensor := range want.tensors {
@@ -128,7 +128,7 @@ func TestReplayTakesFilesAsPeopleSaveThem(t *testing.T) {
 			delete(c.tensors, "expert_gain")
 			c.Gains = slices.Repeat([]float32{1}, 9)
 		}},
-		{name: "its own split", change: func(c *capture) { c.set("tokens_per_rank", dtype.I64, rig.Bytes([]int64{0, 5, 1}), 3) }},
+		{name: "its own split", change: func(c *capture) { c.set("tokens_per_rank", dtype.I64, bytesOf([]int64{0, 5, 1}), 3) }},
 		{name: "more ranks than tokens or experts", flags: "--ranks 9 --transport inproc", change: func(*capture) {}},
 		{name: "no tokens", change: func(c *capture) { *c = *newCapture(0, 200, 3, 7) }},
 		{name: "more slots than experts", change: func(c *capture) { *c = *newCapture(6, 200, 5, 2) }},
@@ -152,7 +152,7 @@ func TestReplayTakesFilesAsPeopleSaveThem(t *testing.T) {
 
 func TestReplayRefusesBadLayers(t *testing.T) {
 	split := func(counts ...int32) func(*capture) {
-		return func(c *capture) { c.set("tokens_per_rank", dtype.I32, rig.Bytes(counts), len(counts)) }
+		return func(c *capture) { c.set("tokens_per_rank", dtype.I32, bytesOf(counts), len(counts)) }
 	}
 	for _, v := range []struct {
 		flags, cause string
@@ -165,8 +165,8 @@ func TestReplayRefusesBadLayers(t *testing.T) {
 		{"--experts 8", "7 experts but --experts is 8", func(*capture) {}},
 		{"", "no tensor x or hidden_states", func(c *capture) { delete(c.tensors, "x") }},
 		{"", "no tensor topk_weights", func(c *capture) { delete(c.tensors, "topk_weights") }},
-		{"", "x is I16", func(c *capture) { c.set("x", dtype.I16, rig.Bytes(c.X)) }},
-		{"", "topk_idx is F64", func(c *capture) { c.set("topk_idx", dtype.F64, rig.Bytes(c.IDs)) }},
+		{"", "x is I16", func(c *capture) { c.set("x", dtype.I16, bytesOf(c.X)) }},
+		{"", "topk_idx is F64", func(c *capture) { c.set("topk_idx", dtype.F64, bytesOf(c.IDs)) }},
 		{"", "x has the shape [1200]", func(c *capture) { c.rename("x", "x", 1200) }},
 		{"", "6 tokens, but there are 12", func(c *capture) { c.rename("x", "x", 12, 100) }},
 		{"", "[3 6] but topk_idx has [6 3]", func(c *capture) { c.rename("topk_weights", "topk_weights", 3, 6) }},
@@ -221,7 +221,7 @@ func TestNaNStaysInItsToken(t *testing.T) {
 	c.X[token*c.Hidden+150] = dtype.ToBF16(float32(math.NaN()))
 	p, out := startReplay(t, c.save(t), "")
 	p.succeeds()
-	y := rig.As[uint16](readTensors(t, out)["combined"].Data)
+	y := valuesOf[uint16](readTensors(t, out)["combined"].Data)
 	assert.Equal(t, clean[:token*c.Hidden], y[:token*c.Hidden])
 	assert.Equal(t, clean[(token+1)*c.Hidden:], y[(token+1)*c.Hidden:])
 	assert.True(t, math.IsNaN(float64(dtype.FromBF16(y[token*c.Hidden+150]))))

@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/epmesh/epmesh/internal/etcdtest"
-	"github.com/epmesh/epmesh/internal/workload"
 )
 
 const (
@@ -92,13 +91,8 @@ func TestAWrongRoundFailsEveryRank(t *testing.T) {
 	t.Parallel()
 	const rows = 1000
 	honest := writeFile(t, "honest.jsonl", traceOf(rows, func(row int) int { return row % 4 }))
-	routing, err := workload.LoadRouting(honest)
-	require.NoError(t, err)
-	router, err := routing.Router(workload.Shape{Hidden: 16, Experts: 4, TopK: 1})
-	require.NoError(t, err)
-	_, played := router.Route(workload.Key{}, rows)
 	altered := writeFile(t, "altered.jsonl", traceOf(rows, func(row int) int {
-		if row == int(played[rows-1]) {
+		if row == rows-1 {
 			return (row + 2) % 4
 		}
 		return row % 4

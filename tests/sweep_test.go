@@ -13,8 +13,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/epmesh/epmesh/internal/bench/rig"
 )
 
 const quickSweep = "sweep --device cpu --repeats 2 --iters 10" + small
@@ -114,7 +112,7 @@ func TestDiff(t *testing.T) {
 			{retime(t, report, 50, 1.01), "", "faster", 0},
 			{strings.ReplaceAll(old, `"verified": true`, `"verified": false`), "", "wrong result", 1},
 			{"\ufeff" + strings.ReplaceAll(old, "\n", "\r\n"), "", "within the noise", 0},
-			{string(rig.Bytes(utf16.Encode([]rune("\ufeff" + old)))), "", "within the noise", 0},
+			{string(bytesOf(utf16.Encode([]rune("\ufeff" + old)))), "", "within the noise", 0},
 		} {
 			p := diff(old, c.now, c.flags)
 			assert.Equal(t, c.status, p.status(), "%s %s: %s", c.finding, c.flags, &p.stderr)

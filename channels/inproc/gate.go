@@ -3,7 +3,7 @@ package inproc
 import (
 	"sync"
 
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // gate stops writes to an inbox whose region stays in use. It is locked for the length of a write.

@@ -5,7 +5,7 @@ package inproc
 import (
 	"sync"
 
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // Network joins the ranks of one job: give the same one to all of them as their Transport.

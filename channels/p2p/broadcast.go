@@ -4,7 +4,7 @@ import (
 	"context"
 	"io"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // Ring describes a broadcast. It must be the same on all of its ranks.
@@ -100,7 +100,7 @@ func (e *Endpoint) ReceiveBroadcast(ctx context.Context, ring Ring, take func(Pi
 				return err
 			}
 			if theirs != r.bucketBytes {
-				return fabric.Explain(fabric.ErrMismatch, "rank %d has BucketBytes %d but rank %d has %d",
+				return mesh.Explain(mesh.ErrMismatch, "rank %d has BucketBytes %d but rank %d has %d",
 					ring.Ranks[0], theirs, e.rank, r.bucketBytes)
 			}
 			r.forward(i, len(bucket))

@@ -9,7 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // A bucket describes itself, so no rank holds a list of the tensors. Its head has the bucket size and
@@ -34,7 +34,7 @@ type label struct {
 const rangeFormat = "%012x %012x %012x"
 
 func (t Tensor) label(size, offset, bytes int) []byte {
-	return fabric.Encode(label{t.Name, t.DType, t.Shape, fmt.Sprintf(rangeFormat, size, offset, bytes)})
+	return mesh.Encode(label{t.Name, t.DType, t.Shape, fmt.Sprintf(rangeFormat, size, offset, bytes)})
 }
 
 // measure returns the bytes that a tensor's type and shape call for.
@@ -116,7 +116,7 @@ func (p *packer) pack(bucket []byte) (used int, last bool, err error) {
 	return used, last, nil
 }
 
-var errBadBucket = fabric.Explain(fabric.ErrMismatch, "a bucket cannot be read")
+var errBadBucket = mesh.Explain(mesh.ErrMismatch, "a bucket cannot be read")
 
 func readBucketHead(bucket []byte) (bucketBytes int, last bool, err error) {
 	if len(bucket) < bucketHead {

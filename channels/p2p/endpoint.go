@@ -12,9 +12,9 @@ import (
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 const (
@@ -33,7 +33,7 @@ type Config struct {
 
 // Endpoint is one rank's transfers. It is safe for concurrent use.
 type Endpoint struct {
-	mesh      *fabric.Mesh
+	mesh      *mesh.Mesh
 	rank      int
 	headBytes int
 	woken     chan struct{}
@@ -53,7 +53,7 @@ type Endpoint struct {
 	regions       map[uint64]*memory
 	allocations   []*memory
 	released      []*memory // but not yet freed
-	byPeer        map[*fabric.Peer]*lane
+	byPeer        map[*mesh.Peer]*lane
 	lanes         []*lane // that are not closed
 	spans         []link.Span
 	notifications []Notification
@@ -68,10 +68,10 @@ type Endpoint struct {
 //
 // With Devices, Open and Close pin and unpin the staging pool, which waits for those GPUs' running
 // kernels. No other call does.
-func Open(mesh *channels.Mesh, config Config) (*Endpoint, error) {
+func Open(on *channels.Mesh, config Config) (*Endpoint, error) {
 	staging := cmp.Or(config.StagingBytes, defaultStagingBytes)
 	switch {
-	case mesh == nil:
+	case on == nil:
 		return nil, wrap(badInput("the mesh is nil"))
 	case staging < minStagingBytes:
 		return nil, wrap(badInput("StagingBytes is %d but at least %d are needed", staging, minStagingBytes))
@@ -80,9 +80,9 @@ func Open(mesh *channels.Mesh, config Config) (*Endpoint, error) {
 		return nil, wrap(badInput("the staging pool %v", err))
 	}
 	e := &Endpoint{
-		mesh: (*fabric.Mesh)(mesh), rank: mesh.Rank(), headBytes: headBytes(mesh.MaxRanks()),
+		mesh: (*mesh.Mesh)(on), rank: on.Rank(), headBytes: headBytes(on.MaxRanks()),
 		woken: make(chan struct{}, 1), stopped: make(chan struct{}), news: make(chan struct{}),
-		copiers: map[Device]device.Copier{}, regions: map[uint64]*memory{}, byPeer: map[*fabric.Peer]*lane{},
+		copiers: map[Device]device.Copier{}, regions: map[uint64]*memory{}, byPeer: map[*mesh.Peer]*lane{},
 		relays: map[*relay]context.CancelCauseFunc{},
 		// A random start keeps the descriptors and signals of a rank's earlier incarnation from passing for ours.
 		lastID: grantReleased + rand.Uint64N(1<<60),
@@ -99,7 +99,7 @@ func Open(mesh *channels.Mesh, config Config) (*Endpoint, error) {
 		close(e.stopped)
 		return nil, wrap(errors.Join(err, e.freeAll()))
 	}
-	e.mesh.Handle(topic, func(from *fabric.Peer, body []byte) { e.deliver(from, decodeFrame(body)) })
+	e.mesh.Handle(topic, func(from *mesh.Peer, body []byte) { e.deliver(from, decodeFrame(body)) })
 	go e.run()
 	return e, nil
 }
@@ -135,7 +135,7 @@ func (e *Endpoint) Close() error {
 	e.mu.Lock()
 	first := !e.closing
 	if first {
-		e.closing, e.closeBy = true, fabric.Now()+fabric.Linger
+		e.closing, e.closeBy = true, mesh.Now()+mesh.Linger
 		for _, l := range e.lanes {
 			l.ending = cmp.Or(l.ending, errClosed)
 		}
@@ -155,12 +155,12 @@ func (e *Endpoint) Close() error {
 // finishClosing frees everything, and reports that it has, once the peers have answered or time is up.
 func (e *Endpoint) finishClosing() bool {
 	// A broadcast's caller may still be reading its bucket.
-	if len(e.relays) > 0 || len(e.lanes) > 0 && fabric.Now() < e.closeBy {
+	if len(e.relays) > 0 || len(e.lanes) > 0 && mesh.Now() < e.closeBy {
 		return false
 	}
 	for _, l := range e.lanes {
 		if l.sending() {
-			l.peer.Drop(fabric.Explain(fabric.ErrTimeout, "rank %d did not take what was sent before closing", l.rank))
+			l.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d did not take what was sent before closing", l.rank))
 		}
 		l.windDown()
 		l.close()

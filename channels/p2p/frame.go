@@ -3,7 +3,7 @@ package p2p
 import (
 	"encoding/binary"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // topic is that of all frames, so that they stay in order.
@@ -96,7 +96,7 @@ func decodeFrame(packed []byte) *frame {
 	failure := d.upTo(len(kinds))
 	f.from, f.to, f.body, f.inbox = d.places(), d.places(), d.bytes(), d.bytes()
 	if reason := d.bytes(); failure > 0 {
-		f.err = fabric.Explain(kinds[failure-1], "%s", reason)
+		f.err = mesh.Explain(kinds[failure-1], "%s", reason)
 	}
 	if d.bad || len(d.rest) > 0 {
 		return nil
@@ -132,7 +132,7 @@ func (d *decoder) places() []place {
 }
 
 func (d *decoder) bytes() []byte {
-	n := d.upTo(fabric.MaxBody)
+	n := d.upTo(mesh.MaxBody)
 	if n > len(d.rest) {
 		d.bad = true
 		return nil

@@ -5,16 +5,16 @@ import (
 	"slices"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // lane is all that goes on with one incarnation of one rank. It is under the endpoint's lock.
 type lane struct {
 	endpoint *Endpoint
 	rank     int
-	peer     *fabric.Peer // nil for this rank itself
-	heard    bool         // the peer has an endpoint
+	peer     *mesh.Peer // nil for this rank itself
+	heard    bool       // the peer has an endpoint
 
 	unmatched queues[*job]
 	announced queues[announcement]
@@ -35,7 +35,7 @@ type lane struct {
 
 	moved  time.Duration // when the peer last did its part, or had none to do
 	judged time.Duration // what moved was when the vigil began
-	vigil  fabric.Vigil
+	vigil  mesh.Vigil
 
 	failure           error // the connection's, when this turn began
 	ending            error // why it takes no more work
@@ -54,7 +54,7 @@ func (e *Endpoint) laneTo(rank int) (*lane, error) {
 	peer := e.mesh.Peer(rank)
 	switch {
 	case peer == nil && rank != e.rank:
-		return nil, fabric.Explain(fabric.ErrGone, "rank %d is not connected", rank)
+		return nil, mesh.Explain(mesh.ErrGone, "rank %d is not connected", rank)
 	case peer != nil && peer.Err() != nil:
 		return nil, peer.Err()
 	}
@@ -62,12 +62,12 @@ func (e *Endpoint) laneTo(rank int) (*lane, error) {
 	return l, l.ending
 }
 
-func (e *Endpoint) laneOf(peer *fabric.Peer) *lane {
+func (e *Endpoint) laneOf(peer *mesh.Peer) *lane {
 	if l := e.byPeer[peer]; l != nil {
 		return l
 	}
 	l := &lane{
-		endpoint: e, rank: e.rank, peer: peer, moved: fabric.Now(), closed: make(chan struct{}),
+		endpoint: e, rank: e.rank, peer: peer, moved: mesh.Now(), closed: make(chan struct{}),
 		unmatched: queues[*job]{}, announced: queues[announcement]{}, feeding: map[uint64]*job{},
 		sinks: map[uint64]*sink{}, due: map[*sink]bool{}, borrowed: map[uint64]*memory{},
 	}
@@ -113,7 +113,7 @@ func (l *lane) gated() bool {
 
 // refuse drops a peer that has broken the protocol.
 func (l *lane) refuse(what string) {
-	why := fabric.Explain(fabric.ErrMismatch, "rank %d sent %s", l.rank, what)
+	why := mesh.Explain(mesh.ErrMismatch, "rank %d sent %s", l.rank, what)
 	if l.peer != nil {
 		l.peer.Drop(why)
 	}
@@ -126,7 +126,7 @@ func (l *lane) take(f *frame) {
 		l.refuse("a message that cannot be read")
 	case f.kind == frameBye:
 		l.heardBye = true
-		l.ending = cmp.Or(l.ending, fabric.Explain(fabric.ErrGone, "rank %d has closed its endpoint", l.rank))
+		l.ending = cmp.Or(l.ending, mesh.Explain(mesh.ErrGone, "rank %d has closed its endpoint", l.rank))
 	case f.kind == frameNotify:
 		e.notifications = append(e.notifications, Notification{l.rank, f.body})
 		e.spreadNews()
@@ -141,7 +141,7 @@ func (l *lane) take(f *frame) {
 	case f.kind == frameCease:
 		l.broadcasts.cease(f.tag, ceased{cmp.Or(f.err, canceledBy(l.rank))})
 	default:
-		l.moved = fabric.Now()
+		l.moved = mesh.Now()
 		l.takeWork(f)
 	}
 }

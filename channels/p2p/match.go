@@ -3,7 +3,7 @@ package p2p
 import (
 	"slices"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // tag keeps the messages of each broadcast apart from the caller's, whose ring is 0.
@@ -117,7 +117,7 @@ func (l *lane) match(j *job, t tag, a announcement) {
 	j.sink = a.sink
 	l.start(j)
 	if j.size > a.capacity {
-		l.stop(j, fabric.Explain(ErrTooLarge, "rank %d sends %d bytes with tag %d but the buffer of rank %d has %d",
+		l.stop(j, mesh.Explain(ErrTooLarge, "rank %d sends %d bytes with tag %d but the buffer of rank %d has %d",
 			l.endpoint.rank, j.size, t.number, l.rank, a.capacity))
 	}
 }

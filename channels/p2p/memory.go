@@ -6,8 +6,8 @@ import (
 	"sync/atomic"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // maxBytes bounds every size and offset, so that a list of them adds up without overflow.
@@ -51,7 +51,7 @@ func (m *memory) check() error {
 	case grantReleased:
 		return releasedBy(m.owner)
 	}
-	return fabric.Explain(fabric.ErrGone, "rank %d has closed, or given up on this rank", m.owner)
+	return mesh.Explain(mesh.ErrGone, "rank %d has closed, or given up on this rank", m.owner)
 }
 
 // extent is a range of memory that is not empty.

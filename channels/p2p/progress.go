@@ -5,17 +5,17 @@ import (
 	"slices"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // letter is a frame that has not been dealt with. The frame is nil if it could not be read.
 type letter struct {
-	from  *fabric.Peer
+	from  *mesh.Peer
 	frame *frame
 }
 
 // deliver runs on a peer's reader, so it does not wait for the endpoint's lock.
-func (e *Endpoint) deliver(from *fabric.Peer, f *frame) {
+func (e *Endpoint) deliver(from *mesh.Peer, f *frame) {
 	e.mailMu.Lock()
 	defer e.mailMu.Unlock()
 	if e.mailClosed {
@@ -69,7 +69,7 @@ func (e *Endpoint) turn() (o outlook) {
 		l.failure = l.peerErr()
 	}
 	o.moved = e.takeMail()
-	now := fabric.Now()
+	now := mesh.Now()
 	e.lanes = slices.DeleteFunc(e.lanes, func(l *lane) bool {
 		if l.ending = cmp.Or(l.ending, l.failure); l.ending == nil {
 			if l.collect() {
@@ -99,15 +99,15 @@ func (e *Endpoint) turn() (o outlook) {
 // run is the endpoint's goroutine. It drives the transport while bytes are on their way, and else sleeps.
 func (e *Endpoint) run() {
 	defer close(e.stopped)
-	driver, timer, moved := e.mesh.Driver(), time.NewTimer(0), fabric.Now()
+	driver, timer, moved := e.mesh.Driver(), time.NewTimer(0), mesh.Now()
 	for {
 		e.mu.Lock()
 		o := e.turn()
 		over := e.closing && e.finishClosing()
 		e.mu.Unlock()
 
-		idle := fabric.Now() - moved
-		nap := fabric.Nap(idle)
+		idle := mesh.Now() - moved
+		nap := mesh.Nap(idle)
 		if o.polling && (o.moved || nap == 0) {
 			e.driving.Store(true)
 			o.moved = driver.Poll() || o.moved
@@ -119,9 +119,9 @@ func (e *Endpoint) run() {
 		case over:
 			return
 		case o.moved:
-			moved = fabric.Now()
+			moved = mesh.Now()
 		case o.polling && nap == 0:
-			fabric.Pause(idle, driver.InProcess())
+			mesh.Pause(idle, driver.InProcess())
 		case o.polling:
 			e.sleep(timer, min(nap, time.Millisecond))
 		case o.judging:

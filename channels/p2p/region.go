@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // Region is memory that peers may read and write once they have its descriptor.

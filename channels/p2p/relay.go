@@ -9,7 +9,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 const (
@@ -54,7 +54,7 @@ func (b *broadcasts) cease(t tag, why error) {
 // member is another rank of a broadcast.
 type member struct {
 	lane *lane
-	peer *fabric.Peer
+	peer *mesh.Peer
 	rank int
 	tag  tag
 }
@@ -186,7 +186,7 @@ func (r *relay) wait(request *Request, m *member) error {
 	if request == nil || r.ctx.Err() != nil {
 		return context.Cause(r.ctx)
 	}
-	var vigil fabric.Vigil
+	var vigil mesh.Vigil
 	vigil.Begin(m.peer)
 	defer vigil.End()
 	tick := time.NewTicker(r.endpoint.mesh.CheckInterval())
@@ -201,7 +201,7 @@ func (r *relay) wait(request *Request, m *member) error {
 				select {
 				case <-r.ctx.Done():
 				case <-m.peer.Done():
-				case <-time.After(fabric.Linger):
+				case <-time.After(mesh.Linger):
 				}
 			}
 			return cmp.Or(context.Cause(r.ctx), request.err)

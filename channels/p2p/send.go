@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // A peer has at most window chunks in flight, so that is all the bulk data that a step's rows can find

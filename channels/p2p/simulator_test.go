@@ -2,6 +2,6 @@
 
 package p2p_test
 
-import "github.com/epmesh/epmesh/internal/cudasim"
+import "github.com/epmesh/epmesh/internal/sim"
 
-func init() { installSimulator = cudasim.Install }
+func init() { installSimulator = sim.Install }

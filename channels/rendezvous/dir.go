@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/epmesh/epmesh/internal/storekey"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storekey"
 )
 
 // lockName is the file that a writer locks, fills with the new value and renames to the key.

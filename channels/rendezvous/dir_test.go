@@ -20,7 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/epmesh/epmesh/channels/rendezvous"
-	"github.com/epmesh/epmesh/internal/storetest"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storetest"
 )
 
 const writerVariable = "EPMESH_TEST_WRITER_DIR"

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/epmesh/epmesh/internal/storekey"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storekey"
 )
 
 // Memory returns an empty store for ranks that live in one process.

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/epmesh/epmesh/channels/rendezvous"
-	"github.com/epmesh/epmesh/internal/storetest"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storetest"
 )
 
 func TestMemoryKeepsTheContract(t *testing.T) {

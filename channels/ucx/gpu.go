@@ -9,7 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // SendsFromGPU needs puts, which a NIC can take from device memory, and a UCX that has CUDA support

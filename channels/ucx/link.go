@@ -14,8 +14,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // peerLink is the channels to one peer. Neighbours in the list are on different workers.
@@ -40,7 +40,7 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 	}
 	way := d.config.Way
 	refuse := func(why any) error {
-		return fabric.Explain(fabric.ErrMismatch, "transport %v cannot be had to rank %d: %v", way, rank, why)
+		return mesh.Explain(mesh.ErrMismatch, "transport %v cannot be had to rank %d: %v", way, rank, why)
 	}
 	var theirs card
 	if json.Unmarshal(packed, &theirs) != nil || len(theirs.Workers) != len(d.workers) {

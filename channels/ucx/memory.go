@@ -13,7 +13,7 @@ import (
 	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // descriptor tells a peer how to reach a region, or an inbox.

@@ -9,7 +9,7 @@ import (
 	"cmp"
 	"fmt"
 
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // Way is how bytes travel between two ranks.

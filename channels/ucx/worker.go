@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 const (
@@ -86,9 +86,9 @@ func (w *worker) close() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	// UCX 1.13 aborts if it still owes a reply to a peer whose wire-up came after we closed its channels.
-	for start, moved := fabric.Now(), fabric.Now(); fabric.Now()-moved < settleFor && fabric.Now()-start < fabric.Linger; {
+	for start, moved := mesh.Now(), mesh.Now(); mesh.Now()-moved < settleFor && mesh.Now()-start < mesh.Linger; {
 		if w.progress() {
-			moved = fabric.Now()
+			moved = mesh.Now()
 		}
 	}
 	w.closed = true
@@ -177,7 +177,7 @@ func (w *worker) pump() (moved bool) {
 func (w *worker) run() {
 	defer close(w.done)
 	fds := []unix.PollFd{{Fd: int32(w.bell), Events: unix.POLLIN}, {Fd: int32(w.c.fd), Events: unix.POLLIN}}
-	moved, standBy := fabric.Now(), time.NewTimer(0)
+	moved, standBy := mesh.Now(), time.NewTimer(0)
 	for !w.quit.Load() {
 		if w.polled.Swap(false) {
 			// Watching UCX's descriptor now would wake this thread for each message that the caller takes.
@@ -191,7 +191,7 @@ func (w *worker) run() {
 		}
 		w.lock()
 		progress := w.progress()
-		idle := fabric.Now() - moved
+		idle := mesh.Now() - moved
 		armed := !progress && idle > lingerFor && C.ucp_worker_arm(w.c.handle) == C.UCS_OK
 		patience := -1
 		if len(w.busy) > 0 { // not every completion has an event
@@ -202,11 +202,11 @@ func (w *worker) run() {
 
 		switch {
 		case progress:
-			moved = fabric.Now()
+			moved = mesh.Now()
 		case armed && !w.hasWoken.Load():
 			w.wait(fds, patience)
 		default:
-			fabric.Pause(idle, false)
+			mesh.Pause(idle, false)
 		}
 		w.asleep.Store(false)
 	}

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
 
 func init() {

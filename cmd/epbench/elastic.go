@@ -8,11 +8,11 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/elastic"
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/usage"
-	"github.com/epmesh/epmesh/internal/workload"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/elastic"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 )
 
 func init() {
@@ -57,7 +57,7 @@ func defineElastic(flags *pflag.FlagSet) action {
 		if err != nil {
 			return err
 		}
-		if setup.Device == rig.Simulator && !flags.Changed("iters") {
+		if setup.Device == harness.Simulator && !flags.Changed("iters") {
 			spec.Iters = 2
 		}
 		watcher, finish := progressBar(setup)
@@ -78,7 +78,7 @@ func printElastic(w io.Writer, r *elastic.Report) {
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "room for %s", describeTransport(r.Platform))
 	unit := "stall ms"
-	if r.Device == rig.Simulator {
+	if r.Device == harness.Simulator {
 		unit = "stall, simulator ms"
 	}
 	rows := [][]string{{"phase", "ranks", "failed", "steps", "repeated", unit, "lost slots"}}

@@ -7,12 +7,12 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/layer"
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 	"github.com/epmesh/epmesh/internal/wire"
-	"github.com/epmesh/epmesh/internal/workload"
 )
 
 // The groups of flags in this file are shared by the subcommands. A subcommand that wants one of these
@@ -27,38 +27,38 @@ func addGroup(flags *pflag.FlagSet, define func(*pflag.FlagSet)) {
 
 // setupFlags say where and how the ranks run.
 type setupFlags struct {
-	rig.Setup
+	harness.Setup
 	bind  string
 	flags *pflag.FlagSet
 }
 
 func addSetupFlags(flags *pflag.FlagSet) *setupFlags {
-	s := &setupFlags{Setup: rig.Setup{Transport: "auto", Window: "auto"}, bind: "auto", flags: flags}
+	s := &setupFlags{Setup: harness.Setup{Transport: "auto", Window: "auto"}, bind: "auto", flags: flags}
 	addGroup(flags, func(f *pflag.FlagSet) {
 		f.IntVar(&s.Ranks, "ranks", 2, "start `N` ranks on this host, on loopback and shared memory only")
-		choiceVar(f, &s.Transport, "transport", rig.Transports, "how bytes travel")
+		choiceVar(f, &s.Transport, "transport", harness.Transports, "how bytes travel")
 		f.IntVar(&s.Workers, "workers", 1, "`N` UCX workers for each rank")
 		f.IntVar(&s.Channels, "channels", 1, "`N` endpoints from each worker to each peer")
 		f.DurationVar(&s.Timeout, "timeout", 30*time.Second, "how long to wait for a peer")
-		choiceVar(f, &s.Device, "device", rig.Devices, "where kernels run, by default on a GPU if there is one")
+		choiceVar(f, &s.Device, "device", harness.Devices, "where kernels run, by default on a GPU if there is one")
 		choiceVar(f, &s.Window, "window", []string{"auto", "host", "device"}, "the memory of a GPU's window")
 		f.IntVar(&s.Multiprocessors, "multiprocessors", 0, "use at most `N` of a GPU's multiprocessors")
 		choiceVar(f, &s.bind, "bind", []string{"auto", "none"},
 			"pin each rank to the CPUs nearest its GPU, or else to its own share of them")
 		f.StringVar(&s.Store, "store", "", "be one rank, which finds the others in `dir:PATH` or etcd://HOST:PORT[,HOST:PORT] and is numbered by "+
-			"RANK and WORLD_SIZE, or by mpirun's or Slurm's variables; the job's secret, if any, is in "+rig.SecretVariable)
+			"RANK and WORLD_SIZE, or by mpirun's or Slurm's variables; the job's secret, if any, is in "+harness.SecretVariable)
 		f.StringVar(&s.Job, "job", "", "the job's `NAME` in the store")
 		f.StringVar(&s.NetDevices, "net-devices", "", "with --store, the `LIST` of network devices that UCX may use, such as mlx5_0:1 or eth0")
 		f.StringVar(&s.Etcd.CA, "etcd-ca", "", "the PEM `FILE` of the authority that signed etcd's certificate")
 		f.StringVar(&s.Etcd.Cert, "etcd-cert", "", "the PEM `FILE` of a client certificate for etcd")
 		f.StringVar(&s.Etcd.Key, "etcd-key", "", "the PEM `FILE` of that certificate's key")
-		f.StringVar(&s.Etcd.User, "etcd-user", "", "the `NAME` of an etcd user, whose password is in "+rig.PasswordVariable)
+		f.StringVar(&s.Etcd.User, "etcd-user", "", "the `NAME` of an etcd user, whose password is in "+harness.PasswordVariable)
 		f.BoolVarP(&s.Verbose, "verbose", "v", false, "log connections and UCX's messages")
 	})
 	return s
 }
 
-func (s *setupFlags) resolve() (rig.Setup, error) {
+func (s *setupFlags) resolve() (harness.Setup, error) {
 	setup := s.Setup
 	if err := setup.Resolve(); err != nil {
 		return setup, err
@@ -161,12 +161,12 @@ func addRoundFlags(flags *pflag.FlagSet, iters int) *roundFlags {
 }
 
 // spec lowers the defaults for the simulator, whose rounds take long and whose times mean nothing.
-func (r *roundFlags) spec(setup rig.Setup, w bench.Workload) bench.RunSpec {
+func (r *roundFlags) spec(setup harness.Setup, w bench.Workload) bench.RunSpec {
 	spec := bench.RunSpec{Workload: w, Iters: r.iters, Warmup: r.warmup}
-	if setup.Device == rig.Simulator && !r.flags.Changed("iters") {
+	if setup.Device == harness.Simulator && !r.flags.Changed("iters") {
 		spec.Iters = bench.Routings
 	}
-	if setup.Device == rig.Simulator && !r.flags.Changed("warmup") {
+	if setup.Device == harness.Simulator && !r.flags.Changed("warmup") {
 		spec.Warmup = 0
 	}
 	return spec

@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 )
 
 func init() {

@@ -19,8 +19,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench/launch"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/launch"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
 
 // command is a subcommand. Each registers itself from its own file.

@@ -14,9 +14,9 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/layer"
-	"github.com/epmesh/epmesh/internal/bench/rig"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 )
 
 // notice writes one line to standard error.
@@ -76,7 +76,7 @@ func figure(value float64) string {
 func list(words []string) string { return strings.Join(words, ", ") }
 
 func describeDevice(p bench.Platform) string {
-	if p.Device == rig.CPU {
+	if p.Device == harness.CPU {
 		return p.DeviceName
 	}
 	return fmt.Sprintf("%s: %s, %s window", p.Device, p.DeviceName, p.Window)
@@ -107,7 +107,7 @@ func describeOutcome(o bench.Outcome) string {
 
 // progressBar returns a watcher that draws a bar on standard error, or nil if that is no terminal or this
 // process does not report. Call finish before printing anything else.
-func progressBar(setup rig.Setup) (watcher rig.Watcher, finish func()) {
+func progressBar(setup harness.Setup) (watcher harness.Watcher, finish func()) {
 	if !setup.Reports() || !term.IsTerminal(int(os.Stderr.Fd())) {
 		return nil, func() {}
 	}

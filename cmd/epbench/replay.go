@@ -6,9 +6,9 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/layer"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
 
 func init() {

@@ -9,9 +9,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/stats"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 )
 
 func init() {
@@ -67,7 +67,7 @@ func printRun(w io.Writer, r *bench.RunReport) {
 	}
 
 	unit := "µs"
-	if r.Device == rig.Simulator {
+	if r.Device == harness.Simulator {
 		unit = "simulator µs"
 	}
 	row := func(name string, s stats.Summary) []string {
@@ -84,7 +84,7 @@ func printRun(w io.Writer, r *bench.RunReport) {
 
 	field(w, "logical", "%s GB/s a rank (%s a round)", figure(r.LogicalGBps), humanize.IBytes(uint64(r.LogicalBytes)))
 	field(w, "on the wire", "%s GB/s a rank (%s a round)", figure(r.WireGBps), humanize.IBytes(uint64(r.WireBytes)))
-	if r.Copy != nil && r.Device != rig.Simulator {
+	if r.Copy != nil && r.Device != harness.Simulator {
 		field(w, "device copy", "%s GB/s read and written; the round reaches %.0f%% of that", figure(r.Copy.GBps), 100*r.Copy.Share)
 	}
 	field(w, "registered", "%s a rank", humanize.IBytes(uint64(r.RegisteredBytes)))

@@ -9,11 +9,11 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/chart"
-	"github.com/epmesh/epmesh/internal/bench/layer"
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/chart"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
 
 func init() {
@@ -32,7 +32,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 	flags.IntSliceVar(&axes.Workers, "workers", []int{1, 2, 4}, "a `LIST` of UCX workers for each rank")
 	flags.IntSliceVar(&axes.Channels, "channels", []int{1, 2, 4}, "a `LIST` of endpoints from each worker to each peer")
 	flags.IntSliceVar(&axes.Tokens, "tokens", []int{128}, "a `LIST` of tokens on each rank")
-	choicesVar(flags, &axes.Transports, "transport", rig.Transports, "how bytes travel, by default tcp on one host and auto on several")
+	choicesVar(flags, &axes.Transports, "transport", harness.Transports, "how bytes travel, by default tcp on one host and auto on several")
 	choicesVar(flags, &axes.DTypes, "dtype", layer.DTypes, "the forms in which tokens travel")
 	choicesVar(flags, &axes.IDTypes, "topk-dtype", layer.IDTypes, "the types of expert ids")
 	repeats := flags.Int("repeats", 5, "run each setting `N` times")
@@ -89,7 +89,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 }
 
 // sweptTransport is a sweep's default. On one host, auto would choose shm, whose channels carry no payload.
-func sweptTransport(setup rig.Setup) string {
+func sweptTransport(setup harness.Setup) string {
 	if setup.OnOneHost() {
 		return "tcp"
 	}
@@ -151,7 +151,7 @@ func printSweepCSV(w io.Writer, r *bench.SweepReport) {
 
 func plotSweep(path string, axes bench.Axes, r *bench.SweepReport) error {
 	c := chart.Chart{XLabel: "channels from each worker to each peer", YLabel: "median round in µs, with its 95% interval"}
-	if r.Device == rig.Simulator {
+	if r.Device == harness.Simulator {
 		c.YLabel = "the simulator's µs, and no GPU's"
 	}
 	for _, m := range r.Results {

@@ -10,11 +10,11 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench"
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/stats"
-	"github.com/epmesh/epmesh/internal/bench/transfer"
-	"github.com/epmesh/epmesh/internal/bench/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/transfer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
 
 func init() {
@@ -65,7 +65,7 @@ func defineTransfer(flags *pflag.FlagSet) action {
 				sweep.Repeats = 5
 			}
 		}
-		if setup.Device == rig.Simulator && !flags.Changed("iters") {
+		if setup.Device == harness.Simulator && !flags.Changed("iters") {
 			spec.Iters = 2
 		}
 
@@ -84,7 +84,7 @@ func defineTransfer(flags *pflag.FlagSet) action {
 
 func printTransfer(w io.Writer, r *transfer.Report, sweeping bool) {
 	field(w, "operation", "%s, %s memory, %d in flight", r.Op, r.Memory, r.InFlight)
-	if r.Device == rig.CPU {
+	if r.Device == harness.CPU {
 		field(w, "device", "%s", r.DeviceName)
 	} else {
 		field(w, "device", "%s: %s, %s a rank", r.Device, r.DeviceName, bench.Count(r.Devices, "device"))

@@ -12,9 +12,9 @@ import (
 	"github.com/google/renameio/v2"
 	"github.com/spf13/pflag"
 
-	"github.com/epmesh/epmesh/internal/bench/rig"
-	"github.com/epmesh/epmesh/internal/bench/usage"
-	"github.com/epmesh/epmesh/internal/bench/verify"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/verify"
 )
 
 func init() {
@@ -92,7 +92,7 @@ func printVerify(w io.Writer, r *verify.Report) {
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "%s", describeTransport(r.Platform))
 	field(w, "cases", "%d passed, %d failed", r.Passed, r.Failed)
-	if r.Device == rig.Simulator {
+	if r.Device == harness.Simulator {
 		field(w, "shapes", "cut down for the simulator")
 	}
 	field(w, "verified", "%s", describeOutcome(r.Outcome))

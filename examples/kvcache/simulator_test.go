@@ -6,11 +6,11 @@ import (
 	"log"
 	"testing"
 
-	"github.com/epmesh/epmesh/internal/cudasim"
+	"github.com/epmesh/epmesh/internal/sim"
 )
 
 func TestMain(m *testing.M) {
-	if err := cudasim.Install(); err != nil {
+	if err := sim.Install(); err != nil {
 		log.Fatal(err)
 	}
 	m.Run()

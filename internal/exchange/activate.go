@@ -10,8 +10,8 @@ import (
 	"sync"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -41,7 +41,7 @@ type greeting struct {
 
 // candidate is a peer on its way to a session.
 type candidate struct {
-	peer         *fabric.Peer
+	peer         *mesh.Peer
 	pair         *Pair
 	ours, theirs greeting
 	readsDevice  bool  // we read its device window
@@ -51,7 +51,7 @@ type candidate struct {
 
 // Activate starts a new session with each of the ranks, which must be doing the same for this one.
 // It returns the faults of those it failed with; the rest are active.
-func (g *Group) Activate(ctx context.Context, ranks []int) (fabric.Faults, error) {
+func (g *Group) Activate(ctx context.Context, ranks []int) (mesh.Faults, error) {
 	if ctx.Err() != nil { // an interrupted round would cost the connections
 		return nil, context.Cause(ctx)
 	}
@@ -61,7 +61,7 @@ func (g *Group) Activate(ctx context.Context, ranks []int) (fabric.Faults, error
 }
 
 // activate starts sessions over the given connections, and over those that it awaits from the ranks.
-func (g *Group) activate(ctx context.Context, known []*fabric.Peer, ranks []int) (fabric.Faults, error) {
+func (g *Group) activate(ctx context.Context, known []*mesh.Peer, ranks []int) (mesh.Faults, error) {
 	g.refresh()
 	g.releaseRetired()
 	progress, err := g.progress()
@@ -94,10 +94,10 @@ func (g *Group) activate(ctx context.Context, known []*fabric.Peer, ranks []int)
 
 	for _, c := range candidates {
 		if c.err == nil {
-			g.unreported = slices.DeleteFunc(g.unreported, func(f fabric.Fault) bool { return f.Rank == c.peer.Rank })
+			g.unreported = slices.DeleteFunc(g.unreported, func(f mesh.Fault) bool { return f.Rank == c.peer.Rank })
 			continue
 		}
-		faults = append(faults, fabric.Fault{Rank: c.peer.Rank, Err: c.err})
+		faults = append(faults, mesh.Fault{Rank: c.peer.Rank, Err: c.err})
 		if c.pair != nil && c.pair.active.Load() {
 			err = errors.Join(err, g.mask(c.pair, c.err))
 		} else if c.pair != nil {
@@ -129,13 +129,13 @@ func (g *Group) round(ctx context.Context, candidates []*candidate, next func(*c
 func (g *Group) swap(ctx context.Context, c *candidate) {
 	rank := c.peer.Rank
 	if c.err != nil {
-		c.ours = greeting{Refusal: c.err.Error(), Mismatch: errors.Is(c.err, fabric.ErrMismatch)}
+		c.ours = greeting{Refusal: c.err.Error(), Mismatch: errors.Is(c.err, mesh.ErrMismatch)}
 	}
-	c.peer.Send(g.topic("join"), fabric.Encode(c.ours))
+	c.peer.Send(g.topic("join"), mesh.Encode(c.ours))
 	body, err := c.peer.Receive(ctx, g.topic("join"))
 	c.theirs = greeting{}
 	if err == nil && json.Unmarshal(body, &c.theirs) != nil {
-		err = fabric.Explain(fabric.ErrMismatch, "rank %d sent a message that cannot be read", rank)
+		err = mesh.Explain(mesh.ErrMismatch, "rank %d sent a message that cannot be read", rank)
 	}
 	switch {
 	case err != nil: // the rounds are out of step for good, so the connection goes too
@@ -144,7 +144,7 @@ func (g *Group) swap(ctx context.Context, c *candidate) {
 		}
 		c.peer.Leave(err)
 	case c.theirs.Mismatch:
-		err = fabric.Explain(fabric.ErrMismatch, "%s", c.theirs.Refusal)
+		err = mesh.Explain(mesh.ErrMismatch, "%s", c.theirs.Refusal)
 	case c.theirs.Refusal != "":
 		err = fmt.Errorf("rank %d cannot join the group: %s", rank, c.theirs.Refusal)
 	}
@@ -168,7 +168,7 @@ func (g *Group) offer(steps uint64) greeting {
 // attach takes an offer: it maps the peer's window or makes an inbox, and prepares the answer.
 func (g *Group) attach(c *candidate) (err error) {
 	peer, offer := c.peer, &c.theirs
-	if err := fabric.Compare(g.Rank, g.config.Settings, peer.Rank, offer.Settings); err != nil {
+	if err := mesh.Compare(g.Rank, g.config.Settings, peer.Rank, offer.Settings); err != nil {
 		return err
 	}
 	if offer.MaxLocal < 1 || offer.MaxLocal > g.Layout.Experts {
@@ -178,7 +178,7 @@ func (g *Group) attach(c *candidate) (err error) {
 	p.parted, p.part = context.WithCancelCause(context.Background())
 	c.pair, c.ours = p, greeting{}
 	defer func() {
-		if err != nil && !errors.Is(err, fabric.ErrMismatch) {
+		if err != nil && !errors.Is(err, mesh.ErrMismatch) {
 			err = fmt.Errorf("reaching the window of rank %d from rank %d: %w", p.Rank, g.Rank, err)
 		}
 	}()
@@ -294,12 +294,12 @@ func (g *Group) Mask(ranks []int) (err error) {
 	for _, rank := range ranks {
 		if p := g.pairs[rank].Load(); p != nil {
 			p.notify(noticeMasked)
-			why := fabric.Explain(ErrMasked, "rank %d is masked, but the placement has experts on it", rank)
+			why := mesh.Explain(ErrMasked, "rank %d is masked, but the placement has experts on it", rank)
 			p.verdict.Store(&why)
 			err = errors.Join(err, g.mask(p, why))
 		}
 	}
-	g.unreported = slices.DeleteFunc(g.unreported, func(f fabric.Fault) bool { return slices.Contains(ranks, f.Rank) })
+	g.unreported = slices.DeleteFunc(g.unreported, func(f mesh.Fault) bool { return slices.Contains(ranks, f.Rank) })
 	g.refresh()
 	if g.Queue == nil { // a GPU would wait for the device, so its memory stays until the next activation
 		g.releaseRetired()

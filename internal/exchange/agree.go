@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // Agreement is what the survivors have settled.
@@ -70,7 +70,7 @@ func (g *Group) Agree(ctx context.Context) (Agreement, error) {
 		var now outcome
 		if voters, now, err = g.voteOnce(ctx, voters, &known); err != nil {
 			for _, p := range voters { // votes are missing for good
-				p.peer.Leave(fabric.Explain(fabric.ErrGone, "rank %d was left in an unfinished Agree", p.Rank))
+				p.peer.Leave(mesh.Explain(mesh.ErrGone, "rank %d was left in an unfinished Agree", p.Rank))
 			}
 			return Agreement{}, err
 		}
@@ -87,7 +87,7 @@ func (g *Group) Agree(ctx context.Context) (Agreement, error) {
 
 // loss is what a failed pair adds to the knowledge.
 func (g *Group) loss(rank int, why error) knowledge {
-	if errors.Is(why, fabric.ErrDropped) {
+	if errors.Is(why, mesh.ErrDropped) {
 		return knowledge{Heard: []int{rank}, GaveUp: [][2]int{{rank, g.Rank}}}
 	}
 	return knowledge{GaveUp: [][2]int{{g.Rank, rank}}}
@@ -95,7 +95,7 @@ func (g *Group) loss(rank int, why error) knowledge {
 
 func (g *Group) cast(voters []*Pair, known knowledge, final bool) {
 	for _, p := range voters {
-		p.peer.Send(g.topic("agree"), fabric.Encode(vote{Session: p.session, Final: final, Known: known}))
+		p.peer.Send(g.topic("agree"), mesh.Encode(vote{Session: p.session, Final: final, Known: known}))
 	}
 }
 
@@ -177,9 +177,9 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 			continue
 		}
 		p.agreed = true
-		why := fabric.Explain(ErrAgreeing, "rank %d is not back from Agree", rank)
+		why := mesh.Explain(ErrAgreeing, "rank %d is not back from Agree", rank)
 		if !survives || !slices.Contains(a.Ranks, rank) {
-			why = fabric.Explain(ErrMasked, "rank %d and this rank were parted by Agree", rank)
+			why = mesh.Explain(ErrMasked, "rank %d and this rank were parted by Agree", rank)
 			if p.cause() == nil || isSuspended(p) {
 				p.verdict.Store(&why)
 			}
@@ -199,12 +199,12 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 		return err
 	}
 	if !survives {
-		return fabric.Explain(fabric.ErrDropped, "ranks %v go on without rank %d", a.Ranks, g.Rank)
+		return mesh.Explain(mesh.ErrDropped, "ranks %v go on without rank %d", a.Ranks, g.Rank)
 	}
 
 	// A survivor that fails from here on is the next step's news, so that all return the same agreement.
 	// It is not called again either, which would take a whole timeout.
-	var known []*fabric.Peer
+	var known []*mesh.Peer
 	var strangers []int
 	for _, rank := range a.Ranks {
 		if peer := g.mesh.Peer(rank); peer != nil && g.pairs[rank].Load() != nil {

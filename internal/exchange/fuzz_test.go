@@ -13,8 +13,8 @@ import (
 
 	"github.com/epmesh/epmesh/channels/inproc"
 	"github.com/epmesh/epmesh/channels/rendezvous"
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels/cpu"
 )
@@ -30,12 +30,12 @@ func twoGroups(t *testing.T, copies bool) [2]*Group {
 		driver, err := network.NewDriver(link.Options{Rank: rank})
 		require.NoError(t, err)
 		both.Go(func() {
-			mesh, err := fabric.Open(t.Context(), fabric.Config{
+			opened, err := mesh.Open(t.Context(), mesh.Config{
 				Rank: rank, MaxRanks: 2, Members: []int{0, 1}, Store: store, Timeout: time.Minute, Logger: slog.New(slog.DiscardHandler),
 			}, driver)
 			if errs[rank] = err; err == nil {
-				t.Cleanup(mesh.Close)
-				groups[rank], errs[rank] = Open(mesh, Config{Layout: layout, NewEngine: cpu.Device{}.NewEngine, Stop: func() { groups[rank].Close() }})
+				t.Cleanup(opened.Close)
+				groups[rank], errs[rank] = Open(opened, Config{Layout: layout, NewEngine: cpu.Device{}.NewEngine, Stop: func() { groups[rank].Close() }})
 			}
 		})
 	}
@@ -47,10 +47,10 @@ func twoGroups(t *testing.T, copies bool) [2]*Group {
 // Whatever a peer offers and answers, it ends up either active or at fault. Regions are numbered from 3.
 func FuzzGreeting(f *testing.F) {
 	for _, window := range []string{"3", "4", "none"} {
-		f.Add(fabric.Encode(greeting{Nonce: 1, MaxLocal: 2, Window: []byte(window)}), []byte("{}"), false)
-		f.Add(fabric.Encode(greeting{MaxLocal: 4, Window: []byte(window)}), fabric.Encode(greeting{Inbox: []byte(window)}), true)
+		f.Add(mesh.Encode(greeting{Nonce: 1, MaxLocal: 2, Window: []byte(window)}), []byte("{}"), false)
+		f.Add(mesh.Encode(greeting{MaxLocal: 4, Window: []byte(window)}), mesh.Encode(greeting{Inbox: []byte(window)}), true)
 	}
-	f.Add(fabric.Encode(greeting{MaxLocal: 4, Window: []byte("3")}), []byte("{}"), false)
+	f.Add(mesh.Encode(greeting{MaxLocal: 4, Window: []byte("3")}), []byte("{}"), false)
 	f.Add([]byte(`{"MaxLocal":-1}`), []byte("null"), true)
 	f.Add([]byte(`{"MaxLocal":1}`), []byte(`{"Refusal":"no","Mismatch":true}`), true)
 	f.Add([]byte("["), []byte{}, false)
@@ -69,8 +69,8 @@ func FuzzGreeting(f *testing.F) {
 // A notice ends a session only if it can be read and names that session.
 func FuzzNotice(f *testing.F) {
 	const session = 7
-	f.Add(fabric.Encode(notice{Session: session, Kind: noticeAgreeing}))
-	f.Add(fabric.Encode(notice{Session: session + 1, Kind: noticeMasked}))
+	f.Add(mesh.Encode(notice{Session: session, Kind: noticeAgreeing}))
+	f.Add(mesh.Encode(notice{Session: session + 1, Kind: noticeMasked}))
 	f.Add([]byte(`{"Session":7,"Kind":-5,"Last":[1,2,3,4,5,6,7,8,9]}`))
 	f.Add([]byte(`{"Session":7,`))
 	f.Fuzz(func(t *testing.T, body []byte) {
@@ -88,8 +88,8 @@ func FuzzNotice(f *testing.F) {
 
 // Any two votes merge to the same knowledge in either order, and leave survivors that all trust each other.
 func FuzzVote(f *testing.F) {
-	f.Add(fabric.Encode(vote{Known: knowledge{Heard: []int{2, 0}, GaveUp: [][2]int{{0, 1}}, FailedStep: 4}}),
-		fabric.Encode(vote{Final: true, Known: knowledge{Heard: []int{1, 1}, GaveUp: [][2]int{{1, 0}, {2, 2}}, FailedStep: 3}}))
+	f.Add(mesh.Encode(vote{Known: knowledge{Heard: []int{2, 0}, GaveUp: [][2]int{{0, 1}}, FailedStep: 4}}),
+		mesh.Encode(vote{Final: true, Known: knowledge{Heard: []int{1, 1}, GaveUp: [][2]int{{1, 0}, {2, 2}}, FailedStep: 3}}))
 	f.Add([]byte(`{"Known":{"Heard":[8]}}`), []byte(`{"Known":{"GaveUp":[[-1],[1,2,3]]}}`))
 	f.Add([]byte("null"), []byte("{"))
 	f.Fuzz(func(t *testing.T, first, second []byte) {

@@ -16,9 +16,9 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -30,7 +30,7 @@ var (
 )
 
 // ErrClosed is returned by every call on a closed group.
-var ErrClosed = fmt.Errorf("the group is %w", fabric.ErrClosed)
+var ErrClosed = fmt.Errorf("the group is %w", mesh.ErrClosed)
 
 // Gather appends the spans of the window that a peer's inbox needs for one half of a step.
 type Gather func(spans []link.Span, g *Group, p *Pair, area int) []link.Span
@@ -57,7 +57,7 @@ type Group struct {
 	Queue  device.Queue // the engine, on a GPU
 
 	config Config
-	mesh   *fabric.Mesh
+	mesh   *mesh.Mesh
 	driver link.Driver
 	leave  func()
 	region link.Region
@@ -79,7 +79,7 @@ type Group struct {
 	steps      atomic.Uint64 // on a GPU the device counts instead
 	failedStep uint64
 	agreements uint64
-	unreported fabric.Faults
+	unreported mesh.Faults
 	counters   []counters
 	fence      atomic.Uint32
 
@@ -93,15 +93,15 @@ type counters struct {
 }
 
 // Open allocates a group in which only this rank is active.
-func Open(mesh *fabric.Mesh, config Config) (g *Group, err error) {
+func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 	l := config.Layout
 	g = &Group{
-		Layout: l, Rank: mesh.Rank(), config: config, mesh: mesh, driver: mesh.Driver(),
+		Layout: l, Rank: on.Rank(), config: config, mesh: on, driver: on.Driver(),
 		pairs: make([]atomic.Pointer[Pair], l.Ranks), ranks: make([]device.Rank, l.Ranks),
 		counters: make([]counters, l.Ranks),
 	}
 	g.ctx, g.interrupt = context.WithCancelCause(context.Background())
-	if g.leave, err = mesh.Use(fmt.Sprintf("a group named %q", config.Name), config.Stop); err != nil {
+	if g.leave, err = on.Use(fmt.Sprintf("a group named %q", config.Name), config.Stop); err != nil {
 		return nil, err
 	}
 	if err := g.allocate(); err != nil {
@@ -109,7 +109,7 @@ func Open(mesh *fabric.Mesh, config Config) (g *Group, err error) {
 		return nil, err
 	}
 	g.ranks[g.Rank] = device.Rank{Active: true, Memory: g.Window, View: l.WindowView(g.Rank)}
-	mesh.Handle(g.topic("notice"), g.takeNotice)
+	on.Handle(g.topic("notice"), g.takeNotice)
 	if g.Queue != nil && l.Ranks > 1 {
 		g.watcher = startWatcher(g)
 	}
@@ -176,16 +176,16 @@ func (g *Group) Close() error {
 
 // drain waits until nothing is left to send to the pairs, and drops those that take too long.
 func (g *Group) drain(pairs []*Pair) {
-	start := fabric.Now()
+	start := mesh.Now()
 	for _, p := range pairs {
 		for p.outlet != nil && !p.outlet.Idle() {
-			waited := fabric.Now() - start
-			if waited > fabric.Linger {
-				p.peer.Drop(fabric.Explain(fabric.ErrTimeout, "rank %d does not take what is sent to it", p.Rank))
+			waited := mesh.Now() - start
+			if waited > mesh.Linger {
+				p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d does not take what is sent to it", p.Rank))
 				break
 			}
 			if !g.driver.Poll() {
-				fabric.Pause(waited, g.driver.InProcess())
+				mesh.Pause(waited, g.driver.InProcess())
 			}
 		}
 	}

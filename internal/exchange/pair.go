@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -21,7 +21,7 @@ type Pair struct {
 	View   wire.View
 
 	g            *Group
-	peer         *fabric.Peer
+	peer         *mesh.Peer
 	session      uint32
 	way          string
 	theirs, ours *wire.Line
@@ -33,13 +33,13 @@ type Pair struct {
 	verdict atomic.Pointer[error] // why its signals will not come; the connection may know too
 	agreed  bool                  // an agreement has taken its end into account
 
-	vigil     fabric.Vigil // for a wait on the host
-	vigilWord int          // the signal that it is for
+	vigil     mesh.Vigil // for a wait on the host
+	vigilWord int        // the signal that it is for
 
 	parted context.Context // ends when the peer says that it will not vote either
 	part   context.CancelCauseFunc
 
-	kernelVigil fabric.Vigil
+	kernelVigil mesh.Vigil
 	kernelWait  uint64 // the wait that kernelVigil is for
 
 	releasing  sync.Mutex // guards theirs against the notice handler
@@ -161,25 +161,25 @@ func (p *Pair) notify(kind noticeKind) {
 		n.Last = p.sent
 		p.g.watching.Unlock()
 	}
-	p.peer.Send(p.g.topic("notice"), fabric.Encode(n))
+	p.peer.Send(p.g.topic("notice"), mesh.Encode(n))
 }
 
-func (g *Group) takeNotice(from *fabric.Peer, body []byte) {
+func (g *Group) takeNotice(from *mesh.Peer, body []byte) {
 	var n notice
 	p := g.pairs[from.Rank].Load()
 	if json.Unmarshal(body, &n) != nil || p == nil || p.peer != from || p.session != n.Session {
 		return
 	}
 	// A notice travels apart from the data, and must not overtake the sender's last step.
-	for start := fabric.Now(); !p.caughtUp(n.Last) && fabric.Now()-start < fabric.Linger; {
+	for start := mesh.Now(); !p.caughtUp(n.Last) && mesh.Now()-start < mesh.Linger; {
 		time.Sleep(time.Millisecond)
 	}
-	why := fabric.Explain(fabric.ErrGone, "rank %d has closed its group", p.Rank)
+	why := mesh.Explain(mesh.ErrGone, "rank %d has closed its group", p.Rank)
 	switch n.Kind {
 	case noticeMasked:
-		why = fabric.Explain(fabric.ErrDropped, "rank %d has masked this rank", p.Rank)
+		why = mesh.Explain(mesh.ErrDropped, "rank %d has masked this rank", p.Rank)
 	case noticeAgreeing:
-		why = fabric.Explain(ErrAgreeing, "rank %d is waiting in Agree: call it here too", p.Rank)
+		why = mesh.Explain(ErrAgreeing, "rank %d is waiting in Agree: call it here too", p.Rank)
 	}
 	if p.rule(why); n.Kind != noticeAgreeing {
 		p.part(why)

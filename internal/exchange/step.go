@@ -4,19 +4,19 @@ import (
 	"errors"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // Step is the state of one area.
 type Step struct {
 	device.HostStep
 	number uint64
-	faults fabric.Faults
+	faults mesh.Faults
 }
 
 // Report says what a step, or on a GPU a run of steps, went without.
 type Report struct {
-	Faults fabric.Faults
+	Faults mesh.Faults
 	Tokens []int // that lost a slot
 }
 
@@ -42,7 +42,7 @@ func (g *Group) Wake() { g.watcher.wake() }
 func (s *Step) reject(rank int, why error) {
 	s.Sources[rank].Usable = false
 	if !s.faults.Has(rank) {
-		s.faults = append(s.faults, fabric.Fault{Rank: rank, Err: why})
+		s.faults = append(s.faults, mesh.Fault{Rank: rank, Err: why})
 	}
 }
 
@@ -52,7 +52,7 @@ func (g *Group) Finish(s *Step) *Report {
 	if len(s.LostTokens) > 0 {
 		for rank, source := range s.Sources {
 			if source.Lost && !faults.Has(rank) {
-				faults = append(faults, fabric.Fault{Rank: rank, Err: g.absence(rank)})
+				faults = append(faults, mesh.Fault{Rank: rank, Err: g.absence(rank)})
 			}
 		}
 	}
@@ -68,7 +68,7 @@ func (g *Group) Finish(s *Step) *Report {
 func (g *Group) Status() (report *Report, refusal error) {
 	mail := g.Queue.Mail()
 	tokens := mail.TakeLostTokens()
-	var faults fabric.Faults
+	var faults mesh.Faults
 	for rank := range g.pairs {
 		var why error
 		switch fault := mail.TakeFault(rank); {
@@ -86,12 +86,12 @@ func (g *Group) Status() (report *Report, refusal error) {
 		default:
 			continue
 		}
-		faults = append(faults, fabric.Fault{Rank: rank, Err: why})
+		faults = append(faults, mesh.Fault{Rank: rank, Err: why})
 	}
 	return g.report(faults, tokens), mail.TakeRefusal()
 }
 
-func (g *Group) report(faults fabric.Faults, tokens []int) *Report {
+func (g *Group) report(faults mesh.Faults, tokens []int) *Report {
 	for _, fault := range g.takeUnreported() {
 		if !faults.Has(fault.Rank) {
 			faults = append(faults, fault)
@@ -103,7 +103,7 @@ func (g *Group) report(faults fabric.Faults, tokens []int) *Report {
 	return &Report{Faults: faults, Tokens: tokens}
 }
 
-func (g *Group) takeUnreported() (faults fabric.Faults) {
+func (g *Group) takeUnreported() (faults mesh.Faults) {
 	faults, g.unreported = g.unreported, nil
 	return faults
 }
@@ -112,9 +112,9 @@ func (g *Group) takeUnreported() (faults fabric.Faults) {
 func (g *Group) absence(rank int) error {
 	switch p := g.pairs[rank].Load(); {
 	case p == nil:
-		return fabric.Explain(ErrMasked, "rank %d is not active, but the placement has experts on it", rank)
+		return mesh.Explain(ErrMasked, "rank %d is not active, but the placement has experts on it", rank)
 	case p.active.Load():
-		return fabric.Explain(ErrAbandoned, "rank %d has abandoned the step", rank)
+		return mesh.Explain(ErrAbandoned, "rank %d has abandoned the step", rank)
 	default:
 		return p.cause()
 	}
@@ -122,21 +122,21 @@ func (g *Group) absence(rank int) error {
 
 // TagError is for two ranks whose steps have different tags.
 func TagError(peer int, theirs uint64, rank int, ours uint64) error {
-	return fabric.Explain(fabric.ErrMismatch, "rank %d has Tag %d but rank %d has %d", peer, theirs, rank, ours)
+	return mesh.Explain(mesh.ErrMismatch, "rank %d has Tag %d but rank %d has %d", peer, theirs, rank, ours)
 }
 
 // PlacementError is for two ranks whose steps have different placements.
 func PlacementError(peer, rank int) error {
-	return fabric.Explain(fabric.ErrMismatch, "rank %d has another placement than rank %d", peer, rank)
+	return mesh.Explain(mesh.ErrMismatch, "rank %d has another placement than rank %d", peer, rank)
 }
 
 // CorruptError is for a peer whose outbox makes no sense.
 func CorruptError(peer int) error {
-	return fabric.Explain(fabric.ErrMismatch, "rank %d sent counts or routes that are out of range", peer)
+	return mesh.Explain(mesh.ErrMismatch, "rank %d sent counts or routes that are out of range", peer)
 }
 
 func revokedError(peer int) error {
-	return fabric.Explain(fabric.ErrDropped, "rank %d gave up on this rank while its rows were being read", peer)
+	return mesh.Explain(mesh.ErrDropped, "rank %d gave up on this rank while its rows were being read", peer)
 }
 
 func isSuspended(p *Pair) bool { return errors.Is(p.cause(), ErrAgreeing) }

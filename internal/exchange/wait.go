@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/fabric"
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -72,7 +72,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 		}
 
 		progress := g.sends && g.driver.Poll()
-		if now = fabric.Now(); round == 0 {
+		if now = mesh.Now(); round == 0 {
 			start, moved = now, now
 		}
 		if now-start > dragging {
@@ -83,7 +83,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 		if progress {
 			moved = now
 		} else {
-			fabric.Pause(now-moved, g.driver.InProcess())
+			mesh.Pause(now-moved, g.driver.InProcess())
 		}
 	}
 	for _, p := range g.pending {
@@ -156,7 +156,7 @@ func (g *Group) Release() {
 
 // Barrier returns when every active peer has called it or has failed.
 // After an ended context the next call goes on with the same barrier.
-func (g *Group) Barrier(ctx context.Context) (fabric.Faults, error) {
+func (g *Group) Barrier(ctx context.Context) (mesh.Faults, error) {
 	if g.Queue != nil {
 		g.refresh()
 		g.watcher.wake()
@@ -173,7 +173,7 @@ func (g *Group) Barrier(ctx context.Context) (fabric.Faults, error) {
 
 	err := g.await(ctx, wire.Barrier, func(p *Pair, found arrival) {
 		if found == failed {
-			g.unreported = append(g.unreported, fabric.Fault{Rank: p.Rank, Err: p.cause()})
+			g.unreported = append(g.unreported, mesh.Fault{Rank: p.Rank, Err: p.cause()})
 		}
 	})
 	if err != nil {

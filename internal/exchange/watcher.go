@@ -4,8 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/fabric"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -55,11 +55,11 @@ func (w *watcher) stop() {
 func (w *watcher) run() {
 	defer close(w.done)
 	driver, timer := w.g.driver, time.NewTimer(0)
-	moved, polling := fabric.Now(), false
+	moved, polling := mesh.Now(), false
 	for {
 		busy := w.runOnce()
-		sending, idle := w.sending.Load(), fabric.Now()-moved
-		nap := min(fabric.Nap(idle), longestNapSending)
+		sending, idle := w.sending.Load(), mesh.Now()-moved
+		nap := min(mesh.Nap(idle), longestNapSending)
 		if !sending {
 			nap = longestNap
 		}
@@ -73,21 +73,21 @@ func (w *watcher) run() {
 
 		switch {
 		case busy:
-			moved = fabric.Now()
+			moved = mesh.Now()
 		case nap < time.Millisecond:
-			fabric.Pause(idle, driver.InProcess())
+			mesh.Pause(idle, driver.InProcess())
 		default:
 			timer.Reset(nap)
 			select {
 			case <-timer.C:
 			case <-w.wakeUp:
-				moved = fabric.Now()
+				moved = mesh.Now()
 			case <-w.quit:
 			}
 		}
 		select {
 		case <-w.wakeUp:
-			moved = fabric.Now()
+			moved = mesh.Now()
 		case <-w.quit:
 			w.endVigils()
 			return
@@ -114,7 +114,7 @@ func (w *watcher) runOnce() (sent bool) {
 	g := w.g
 	g.watching.Lock()
 	defer g.watching.Unlock()
-	g.Queue.Mail().SetPatience(min(g.mesh.Timeout(), 24*time.Hour) * (fabric.MaxTimeouts + 1))
+	g.Queue.Mail().SetPatience(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
 	sending := false
 	for rank := range g.pairs {
 		p := g.pairs[rank].Load()
@@ -138,7 +138,7 @@ func (w *watcher) judge(p *Pair) bool {
 	mail := w.g.Queue.Mail()
 	if mail.Masked(p.Rank) == p.session {
 		if p.cause() == nil {
-			p.peer.Drop(fabric.Explain(fabric.ErrTimeout, "rank %d did not answer within the kernels' own deadline", p.Rank))
+			p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d did not answer within the kernels' own deadline", p.Rank))
 		}
 		w.g.end(p, p.cause())
 		return false

@@ -2,9 +2,9 @@ package cpu
 
 import "os"
 
-//go:generate go run -C ../../internal/asmgen . -routine quantize -pkg cpu -out ../../kernels/cpu/quantize_amd64.s -stubs ../../kernels/cpu/quantize_stubs_amd64.go
-//go:generate go run -C ../../internal/asmgen . -routine scatter -pkg cpu -out ../../kernels/cpu/scatter_amd64.s -stubs ../../kernels/cpu/scatter_stubs_amd64.go
-//go:generate go run -C ../../internal/asmgen . -routine sum -pkg cpu -out ../../kernels/cpu/sum_amd64.s -stubs ../../kernels/cpu/sum_stubs_amd64.go
+//go:generate go run -C internal/asmgen . -routine quantize -pkg cpu -out ../../quantize_amd64.s -stubs ../../quantize_stubs_amd64.go
+//go:generate go run -C internal/asmgen . -routine scatter -pkg cpu -out ../../scatter_amd64.s -stubs ../../scatter_stubs_amd64.go
+//go:generate go run -C internal/asmgen . -routine sum -pkg cpu -out ../../sum_amd64.s -stubs ../../sum_stubs_amd64.go
 
 // An instructionSet is a family of row routines. A processor that runs one runs those before it.
 type instructionSet int

@@ -6,7 +6,7 @@ import (
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/launcher"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 type copier struct {

@@ -14,7 +14,7 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/epmesh/epmesh/internal/launcher"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // ErrUnavailable is for a machine without a CUDA driver, or without a GPU.

@@ -7,8 +7,8 @@ import (
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/launcher"
 	"github.com/epmesh/epmesh/internal/wire"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // engine is one group's memory on a GPU.

@@ -5,8 +5,8 @@ import (
 	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/launcher"
 	"github.com/epmesh/epmesh/internal/wire"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 type kernelID int

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/launcher"
 	"github.com/epmesh/epmesh/internal/wire"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // mail is pinned host memory that running kernels and the host both use.

@@ -6,7 +6,7 @@ import (
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/hostmem"
-	"github.com/epmesh/epmesh/internal/launcher"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // The driver registers a range once in a process, and ranks that are goroutines see each other's windows

@@ -6,8 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/fdpass"
-	"github.com/epmesh/epmesh/internal/launcher"
+	"github.com/epmesh/epmesh/kernels/cuda/internal/fdpass"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // sharedWindow tells a peer on this host how to map a device window. Its handle is a file descriptor,

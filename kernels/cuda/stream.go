@@ -3,8 +3,8 @@ package cuda
 import (
 	"errors"
 
-	"github.com/epmesh/epmesh/internal/launcher"
 	"github.com/epmesh/epmesh/kernels"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // What follows is for programs that have no other way to CUDA. Memory, streams and captures from

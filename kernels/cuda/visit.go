@@ -3,8 +3,8 @@ package cuda
 import (
 	"runtime"
 
-	"github.com/epmesh/epmesh/internal/launcher"
-	"github.com/epmesh/epmesh/internal/link"
+	"github.com/epmesh/epmesh/internal/mesh/link"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 // Enter also relaxes the thread's capture mode, or the transport's calls could ruin another thread's capture.

@@ -26,7 +26,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/epmesh/epmesh/channels/rendezvous"
-	"github.com/epmesh/epmesh/internal/storekey"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storekey"
 )
 
 const (

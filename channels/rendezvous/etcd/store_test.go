@@ -18,8 +18,8 @@ import (
 
 	"github.com/epmesh/epmesh/channels/rendezvous"
 	"github.com/epmesh/epmesh/channels/rendezvous/etcd"
+	"github.com/epmesh/epmesh/channels/rendezvous/internal/storetest"
 	"github.com/epmesh/epmesh/internal/etcdtest"
-	"github.com/epmesh/epmesh/internal/storetest"
 )
 
 const (

@@ -1,0 +1,107 @@
+// Package elastic runs a layer on ranks that join, leave and fail, and verifies every step that any of them takes.
+//
+// A [Troupe] is the parent's side: it starts ranks, changes the group between steps, and has it serve for a
+// [Stint], during which the caller may kill, stop or cut off the ranks that it has named as doomed. The ranks
+// recover by themselves, through ep.Group.Agree. [Run] plays a plan on a troupe.
+package elastic
+
+import (
+	"time"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+)
+
+// Config is what all ranks of a troupe share.
+type Config struct {
+	Setup           harness.Setup // with a Store the ranks meet there, and otherwise in a directory of their own
+	Workload        bench.Workload
+	MaxRanks        int
+	MaxLocalExperts int
+}
+
+// Stint is a run of steps under one placement.
+type Stint struct {
+	// Steps is how many to take. With doomed ranks they count from the agreement that leaves all of those out.
+	Steps int
+	// Doomed are the ranks that the caller will fail. Losing any other is an error.
+	Doomed []int
+	// Each doomed rank sends Cue when it passes the point At, having taken After steps.
+	After int
+	At    layer.Point
+	// Timeout replaces the setup's during these steps, unless it is zero.
+	Timeout time.Duration
+}
+
+// Kind says what an Event is.
+type Kind int
+
+// The kinds of event.
+const (
+	done   Kind = iota // with an order
+	Cue                // a doomed rank is in the middle of traffic
+	Failed             // a step has returned a new failure
+	Agreed             // Agree has returned
+)
+
+// Event is news from a rank during a stint.
+type Event struct {
+	Kind Kind
+	Rank int
+	Time time.Time
+}
+
+// Account is one rank's stint.
+type Account struct {
+	Round     int           // the next one
+	Steps     int           // taken and verified, repeats included
+	Repeated  int           // steps that agreements called for again
+	Stall     time.Duration // the longest step, with the agreement that followed it
+	LostSlots int           // in the last step
+	// Agreements has the ranks that each one left.
+	Agreements [][]int
+	// Dropped says that Agree returned channels.ErrDropped.
+	Dropped bool
+	// Ways says how rows get to each active peer.
+	Ways map[int]string
+}
+
+// greeting is a rank's first message. It answers once it is connected to the members.
+type greeting struct {
+	Config  Config
+	Members []int
+}
+
+// order is any later message. One of its fields is set.
+type order struct {
+	Drain *drain
+	Admit *admit
+	Serve *serve
+	Probe bool
+}
+
+type drain struct {
+	Leavers []int
+	// Agree is for after steps that lost slots, so that no later agreement calls for those again.
+	Agree bool
+}
+
+type admit struct {
+	Ranks    []int
+	New      []int // those that are not serving yet
+	Replicas int
+}
+
+type serve struct {
+	Stint
+	Round int // of the first step
+}
+
+type answer struct {
+	Event
+	Wrong    string
+	Account  Account
+	Platform bench.Platform
+	Vitals   Vitals
+}

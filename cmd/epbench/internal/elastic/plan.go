@@ -1,0 +1,187 @@
+package elastic
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
+	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/hostmem"
+)
+
+// Spec is what Run plays.
+type Spec struct {
+	bench.Workload
+	Plan     workload.Plan
+	Iters    int // the least steps in a phase
+	Replicas int // of each expert, where a phase has that many ranks
+}
+
+// Report is the result of Run. Its platform's Ranks is the group's capacity.
+type Report struct {
+	bench.Header
+	bench.Outcome
+	bench.Platform
+	bench.Workload
+	Replicas int           `json:"replicas"`
+	Phases   []PhaseReport `json:"phases"` // up to the one that went wrong, if any
+	Notes    []string      `json:"notes"`
+}
+
+// PhaseReport is one phase of a plan.
+type PhaseReport struct {
+	Ranks  []int `json:"ranks"`  // that started it
+	Failed []int `json:"failed"` // that the survivors agreed were lost in it
+	// Steps were all verified. They include the repeated ones, and those taken while the next phase's ranks connected.
+	Steps    int `json:"steps"`
+	Repeated int `json:"repeated"`
+	// StallMS is the longest step on any survivor, with its stand-in experts and any agreement after it.
+	StallMS float64 `json:"stall_ms"`
+	// LostSlots is how many slots of all ranks found no expert in the last step.
+	LostSlots int `json:"lost_slots"`
+}
+
+func (p *PhaseReport) add(tally Tally) {
+	p.Steps, p.Repeated, p.LostSlots = p.Steps+tally.Steps, p.Repeated+tally.Repeated, tally.LostSlots
+	p.StallMS = max(p.StallMS, float64(tally.Stall)/float64(time.Millisecond))
+}
+
+// crowd returns the most ranks that are alive at once.
+func (s Spec) crowd() (most int) {
+	var survivors []int
+	for _, phase := range s.Plan {
+		most = max(most, len(phase.Ranks)+len(without(survivors, phase.Ranks)))
+		survivors = phase.Survivors()
+	}
+	return most
+}
+
+// config refuses a spec that cannot run on a resolved setup.
+func (s Spec) config(setup harness.Setup) (Config, error) {
+	c := Config{Setup: setup, Workload: s.Workload, MaxRanks: s.Plan.MaxRanks()}
+	switch {
+	case s.Iters < 1:
+		return c, usage.Errorf("--iters is %d but must be at least 1", s.Iters)
+	case s.Replicas < 1:
+		return c, usage.Errorf("--replicas is %d but must be at least 1", s.Replicas)
+	case setup.Transport == harness.InProcess && setup.Device != harness.CPU:
+		return c, usage.Errorf("--transport inproc cannot go with --device %s here, since a rank that joins "+
+			"would wait for the others' kernels: use shm", setup.Device)
+	}
+	setup.Ranks, c.Setup.Ranks = s.crowd(), c.MaxRanks
+	if err := s.Check(setup, setup.Ranks*batchesInTurn*4*s.Tokens*s.Hidden); err != nil {
+		return c, err
+	}
+	for _, phase := range s.Plan {
+		held := make([]int, c.MaxRanks)
+		for _, rank := range slices.Concat(tableOf(s.Experts, phase.Ranks, s.Replicas)...) {
+			held[rank]++
+		}
+		c.MaxLocalExperts = max(c.MaxLocalExperts, slices.Max(held))
+	}
+	size, err := ep.SizeOf(c.group(), c.MaxRanks)
+	if err != nil {
+		return c, usage.Mark(err)
+	}
+	if setup.Device == harness.CUDA {
+		size.Private = 0
+	}
+	if err := hostmem.Check(size.Window + size.Private); err != nil {
+		return c, usage.Errorf("a group with room for rank %d %w: use fewer tokens or lower rank numbers", c.MaxRanks-1, err)
+	}
+	_, err = s.Inputs()
+	return c, err
+}
+
+// Run plays a plan on ranks that it starts. A wrong result is no error here: see the report's Outcome.
+// The watcher, which may be nil, hears of each phase.
+func Run(ctx context.Context, setup harness.Setup, spec Spec, watcher harness.Watcher) (Report, error) {
+	config, err := spec.config(setup)
+	if err != nil {
+		return Report{}, err
+	}
+	t, err := NewTroupe(config)
+	if err != nil {
+		return Report{}, err
+	}
+	defer t.Close()
+
+	setup.Ranks = spec.crowd()
+	report := Report{
+		Header: bench.NewHeader("elastic"), Outcome: bench.OutcomeOf(""), Workload: spec.Workload, Replicas: spec.Replicas,
+		Notes: append([]string{}, setup.Notes()...),
+	}
+	for i, phase := range spec.Plan {
+		if watcher != nil {
+			watcher(i, len(spec.Plan))
+		}
+		if len(phase.Ranks) < spec.Replicas {
+			report.Notes = append(report.Notes, fmt.Sprintf("phase %d has too few ranks for %d replicas, so each holds every expert", i, spec.Replicas))
+		}
+		played, err := spec.play(ctx, t, i)
+		report.Platform, report.Phases = t.Platform, append(report.Phases, played)
+		if errors.As(err, new(wrongResult)) {
+			report.Outcome = bench.OutcomeOf(fmt.Sprintf("phase %d, %v", i, err))
+			return report, nil
+		} else if err != nil {
+			return report, fmt.Errorf("phase %d: %w", i, err)
+		}
+	}
+	return report, t.Regroup(ctx, nil, 0)
+}
+
+func (s Spec) play(ctx context.Context, t *Troupe, i int) (PhaseReport, error) {
+	phase := s.Plan[i]
+	report := PhaseReport{Ranks: phase.Ranks, Failed: []int{}}
+	if err := startMissing(t, phase.Ranks); err != nil {
+		return report, err
+	}
+	if err := t.Regroup(ctx, phase.Ranks, s.Replicas); err != nil {
+		return report, err
+	}
+
+	stint := Stint{Steps: s.Iters, Doomed: phase.Killed}
+	if len(phase.Killed) > 0 {
+		stint.After, stint.At = s.Iters/2, layer.Point(rand.New(rand.NewPCG(s.Seed, uint64(i))).IntN(int(layer.Points)))
+		stint.Steps -= stint.After
+	}
+	tally, err := t.Serve(ctx, stint, func(e Event) {
+		if e.Kind == Cue {
+			t.Kill(e.Rank)
+		}
+	})
+	if err != nil {
+		return report, err
+	}
+	report.add(tally)
+	if agreed := tally.Accounts[phase.Survivors()[0]].Agreements; len(agreed) > 0 {
+		report.Failed = without(phase.Ranks, agreed[len(agreed)-1])
+	}
+
+	if i+1 < len(s.Plan) {
+		err = startMissing(t, s.Plan[i+1].Ranks)
+	}
+	for err == nil && t.Connecting() {
+		if tally, err = t.Serve(ctx, Stint{Steps: 1}, nil); err == nil {
+			report.add(tally)
+		}
+	}
+	return report, err
+}
+
+func startMissing(t *Troupe, ranks []int) error {
+	for _, rank := range without(ranks, t.alive()) {
+		if err := t.Start(rank, ranks); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,99 @@
+package harness
+
+import (
+	"encoding/hex"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/topology"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
+)
+
+// locality is the part of the host that a rank uses.
+type locality struct {
+	ordinal int
+	nic     string // an RDMA port, or empty
+	cpus    []int  // nil for any
+}
+
+// Topology returns this host's GPUs and NICs, with the ordinals that the CUDA driver gives if there is one.
+var Topology = sync.OnceValue(func() *topology.Topology {
+	found := topology.Discover(topology.Local())
+	driver, err := launcher.Load()
+	if err != nil {
+		return found
+	}
+	uuids := make([][16]byte, driver.Count())
+	for ordinal := range uuids {
+		device, err := driver.Device(ordinal)
+		if err != nil {
+			return found
+		}
+		_, digits, _ := strings.Cut(device.UUID, "-")
+		raw, _ := hex.DecodeString(strings.ReplaceAll(digits, "-", "")) // one that matches nothing is still listed
+		copy(uuids[ordinal][:], raw)
+	}
+	found.MatchCUDA(uuids)
+	return found
+})
+
+func locate(s *Setup, localRank int) (locality, error) {
+	switch s.Device {
+	case CPU:
+		if s.Store != "" { // binding is the launcher's business
+			return locality{}, nil
+		}
+		return locality{cpus: share(topology.Local().CPUs, localRank, s.Ranks)}, nil
+	case Simulator:
+		count, err := CountGPUs(Simulator)
+		if err != nil {
+			return locality{}, err
+		}
+		return locality{ordinal: localRank % count}, nil
+	}
+	host := Topology()
+	gpu, err := host.ForRank(localRank)
+	if err != nil {
+		return locality{}, err
+	}
+	near := locality{ordinal: gpu.CUDA, cpus: gpu.CPUs}
+	if slices.ContainsFunc(host.NICs, func(nic topology.NIC) bool { return nic.Name == gpu.NIC && nic.RDMA }) {
+		near.nic = gpu.NIC
+	}
+	return near, nil
+}
+
+// share returns a rank's own part of cpus, or nil if there are too few to go round.
+func share(cpus []int, rank, ranks int) []int {
+	if ranks > len(cpus) || rank >= ranks {
+		return nil
+	}
+	return cpus[rank*len(cpus)/ranks : (rank+1)*len(cpus)/ranks]
+}
+
+// bind confines every thread of the process to cpus, as far as the kernel allows: binding is only a matter of speed.
+func bind(cpus []int) {
+	if len(cpus) == 0 {
+		return
+	}
+	// Left to itself the runtime would go down to one thread, and a spinning rank would not answer its peers.
+	runtime.GOMAXPROCS(max(2, len(cpus)))
+	var set unix.CPUSet
+	for _, cpu := range cpus {
+		set.Set(cpu)
+	}
+	for range 2 { // the second pass finds threads that began during the first
+		threads, _ := os.ReadDir("/proc/self/task")
+		for _, thread := range threads {
+			if id, err := strconv.Atoi(thread.Name()); err == nil {
+				_ = unix.SchedSetaffinity(id, &set)
+			}
+		}
+	}
+}

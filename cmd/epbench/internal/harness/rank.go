@@ -1,0 +1,115 @@
+package harness
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"slices"
+
+	"github.com/epmesh/epmesh/channels"
+	"github.com/epmesh/epmesh/channels/inproc"
+	"github.com/epmesh/epmesh/channels/rendezvous"
+	"github.com/epmesh/epmesh/channels/ucx"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/launch"
+	"github.com/epmesh/epmesh/internal/mesh"
+)
+
+// Seat is where a rank joins its job.
+type Seat struct {
+	Rank, LocalRank int
+	Members         []int // that start together; by default 0 to Setup.Ranks-1
+	MaxRanks        int   // by default one more than the highest member
+	Store           rendezvous.Store
+	Network         *inproc.Network // for the inproc transport
+}
+
+// SeatOf returns the seat of a rank that was launched.
+func SeatOf(parent *launch.Parent) Seat {
+	return Seat{Rank: parent.Rank, LocalRank: parent.Rank, Store: parent.Store, Network: parent.Network}
+}
+
+// Rank is one connected rank and its device.
+type Rank struct {
+	Seat
+	Setup  Setup
+	Mesh   *channels.Mesh
+	Device *Device
+	// Progress is for the rank's work to advance. A Job shows rank 0's.
+	Progress Progress
+
+	closers []func()
+}
+
+// Connect opens a rank's device, binds the process if the setup asks for it, and connects to the members.
+func Connect(ctx context.Context, setup Setup, seat Seat) (*Rank, error) {
+	if seat.Members == nil {
+		for rank := range setup.Ranks {
+			seat.Members = append(seat.Members, rank)
+		}
+	}
+	near, err := locate(&setup, seat.LocalRank)
+	if err != nil {
+		return nil, err
+	}
+	if setup.Bind && seat.Network == nil {
+		bind(near.cpus)
+	}
+	r := &Rank{Seat: seat, Setup: setup}
+	if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
+		return nil, err
+	}
+	r.Mesh, err = channels.Connect(ctx, channels.Config{
+		Rank: seat.Rank, Members: seat.Members, MaxRanks: seat.MaxRanks, Store: seat.Store,
+		Transport: r.transport(near.nic), Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(seat.Rank),
+	})
+	if err != nil {
+		r.Device.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+func (r *Rank) transport(nearestNIC string) channels.Transport {
+	s := &r.Setup
+	if s.Transport == InProcess {
+		return r.Network
+	}
+	way := map[string]ucx.Way{"auto": ucx.Auto, "shm": ucx.SHM, "tcp": ucx.TCP, "rma": ucx.RMA}[s.Transport]
+	transport := ucx.Transport{Way: way, Workers: s.Workers, Channels: s.Channels, Devices: s.NetDevices}
+	switch {
+	case s.Store == "":
+		transport.Devices = "lo"
+	case s.NetDevices == "" && os.Getenv("UCX_NET_DEVICES") == "" && way == ucx.RMA:
+		transport.Devices = nearestNIC
+	}
+	return transport
+}
+
+// OnClose has Close call release, after the mesh and its groups have closed and before the device does.
+func (r *Rank) OnClose(release func()) { r.closers = append(r.closers, release) }
+
+// Close closes the mesh with whatever is open on it, and then the device with all that it has allocated.
+func (r *Rank) Close() {
+	r.Mesh.Close()
+	for _, release := range slices.Backward(r.closers) {
+		release()
+	}
+	r.closers = nil
+	r.Device.Close()
+}
+
+// Logger writes to standard error, and unless the setup is verbose only warnings.
+func (r *Rank) Logger() *slog.Logger { return r.control().Logger() }
+
+func (r *Rank) control() *mesh.Mesh { return (*mesh.Mesh)(r.Mesh) }
+
+// others returns the connections to the other members, including those that have failed.
+func (r *Rank) others() []*mesh.Peer {
+	var peers []*mesh.Peer
+	for _, rank := range r.Members {
+		if rank != r.Rank {
+			peers = append(peers, r.control().Peer(rank))
+		}
+	}
+	return peers
+}

@@ -1,0 +1,149 @@
+package layer
+
+import (
+	"context"
+	"encoding/binary"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/ep"
+)
+
+// Layer is a group with the tensors that its steps take, on the rank's device.
+type Layer struct {
+	Options
+	Group *ep.Group
+
+	rank   *harness.Rank
+	device *harness.Device
+	x, y   harness.Buffer
+	feeds  []feed
+
+	// With Graph: the captured round, the routing that it reads and the tensors that it fills.
+	replay   func() error
+	current  harness.Buffer
+	captured tensors
+
+	scratch scratch
+}
+
+// feed is one routing on the device, and the arguments of a step that uses it.
+type feed struct {
+	routing harness.Buffer // the token count, the ids and the weights, so that one copy moves them all
+	tokens  int
+	batch   ep.Batch
+	y       ep.Tensor
+}
+
+const routingAlignment = 256
+
+func (o Options) routingOffsets() (ids, weights, end int) {
+	slots := o.Tokens * o.TopK
+	weights = routingAlignment + (slots*idTypes[o.IDType].Size()+routingAlignment-1)/routingAlignment*routingAlignment
+	return routingAlignment, weights, weights + 4*slots
+}
+
+// Open opens a group for the options on the rank's mesh, and returns New's layer on it.
+func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven bool) (*Layer, error) {
+	config := o.Config()
+	config.Device = r.Device.Kernels
+	group, err := ep.Open(ctx, r.Mesh, config)
+	if err != nil {
+		return nil, err
+	}
+	return New(r, group, o, routings, uneven)
+}
+
+// New allocates room for the rank's tokens and for a number of routings, and with Graph captures a round.
+// Unless uneven is set, every routing for that graph must have Options.Tokens tokens.
+func New(r *harness.Rank, group *ep.Group, o Options, routings int, uneven bool) (*Layer, error) {
+	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings)}
+	var err error
+	alloc := func(size int) (b harness.Buffer) {
+		if err == nil {
+			b, err = l.device.Alloc(size)
+		}
+		return b
+	}
+	_, _, routingBytes := o.routingOffsets()
+	l.x, l.y, l.current = alloc(2*o.Tokens*o.Hidden), alloc(2*o.Tokens*o.Hidden), alloc(routingBytes)
+	for i := range l.feeds {
+		l.feeds[i].routing = alloc(routingBytes)
+	}
+	if err != nil || !o.Graph {
+		return l, err
+	}
+
+	all := l.feedFrom(l.current, o.Tokens)
+	if uneven {
+		all.batch.ValidTokens = l.current.Tensor(ep.I32, 1)
+	}
+	l.replay, err = l.device.Capture(func() error {
+		step, err := group.Dispatch(context.Background(), all.batch)
+		if err != nil {
+			return err
+		}
+		l.captured = tensorsOf(step)
+		return step.Combine(context.Background(), all.y)
+	})
+	return l, err
+}
+
+func (l *Layer) feedFrom(routing harness.Buffer, tokens int) feed {
+	f := feed{routing: routing, tokens: tokens, batch: ep.Batch{Stream: l.device.Stream}}
+	if tokens > 0 {
+		ids, weights, end := l.routingOffsets()
+		f.batch.Tokens, f.y = l.x.Tensor(ep.BF16, tokens, l.Hidden), l.y.Tensor(ep.BF16, tokens, l.Hidden)
+		f.batch.Experts = routing.Slice(ids, weights-ids).Tensor(idTypes[l.IDType], tokens, l.TopK)
+		f.batch.Weights = routing.Slice(weights, end-weights).Tensor(ep.F32, tokens, l.TopK)
+	}
+	return f
+}
+
+// SetRouting puts a routing on the device, as the one numbered i.
+func (l *Layer) SetRouting(i int, routing Routing) error {
+	ids, weights, end := l.routingOffsets()
+	packed, tokens, width := make([]byte, end), len(routing.IDs)/l.TopK, idTypes[l.IDType].Size()
+	binary.LittleEndian.PutUint32(packed, uint32(tokens))
+	for slot := range routing.IDs {
+		copy(packed[ids+slot*width:][:width], harness.Bytes(routing.IDs[slot:slot+1])) // the low bytes come first
+	}
+	copy(packed[weights:], harness.Bytes(routing.Weights))
+	l.feeds[i] = l.feedFrom(l.feeds[i].routing, tokens)
+	return l.device.Write(l.feeds[i].routing, packed)
+}
+
+// SetTokens puts this rank's first rows of the inputs on the device. Every routing uses them.
+func (l *Layer) SetTokens(inputs Inputs, tokens int) error {
+	x := make([]uint16, tokens*l.Hidden)
+	for token := range tokens {
+		if err := inputs.Row(x[token*l.Hidden:][:l.Hidden], l.rank.Rank, token); err != nil {
+			return err
+		}
+	}
+	return l.device.Write(l.x, harness.Bytes(x))
+}
+
+// Load makes this rank's batch of the inputs the tokens and routing 0.
+func (l *Layer) Load(inputs Inputs) error {
+	if err := l.SetRouting(0, inputs.Routing(l.rank.Rank)); err != nil {
+		return err
+	}
+	return l.SetTokens(inputs, l.feeds[0].tokens)
+}
+
+// Arguments returns the batch of a step with routing i, and the tensor for its result.
+func (l *Layer) Arguments(i int) (*ep.Batch, *ep.Tensor) { return &l.feeds[i].batch, &l.feeds[i].y }
+
+// Select enqueues the copy that makes the graph use routing i.
+func (l *Layer) Select(i int) error { return l.device.Copy(l.current, l.feeds[i].routing) }
+
+// Replay enqueues the graph.
+func (l *Layer) Replay() error { return l.replay() }
+
+// Settle waits for the steps that have been enqueued, and returns what went wrong in them.
+func (l *Layer) Settle() error {
+	if err := l.device.Synchronize(); err != nil {
+		return err
+	}
+	return l.Group.Status()
+}

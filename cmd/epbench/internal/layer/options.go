@@ -1,0 +1,119 @@
+// Package layer drives one rank's group as a MoE layer on any device: it feeds it inputs, stands in for the
+// experts on the host, and checks what they receive and what comes back against package reference.
+package layer
+
+import (
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/hostmem"
+	"github.com/epmesh/epmesh/internal/reference"
+)
+
+// The values that the fields of Options take.
+var (
+	DTypes   = []string{"bf16", "fp8", "fp8-pow2"}
+	Combines = []string{"exact", "local"}
+	Layouts  = []string{"contiguous", "batched"}
+	IDTypes  = []string{"int16", "int32", "int64", "uint32"}
+)
+
+var (
+	wires   = map[string]ep.Wire{"bf16": ep.Plain, "fp8": ep.FP8, "fp8-pow2": ep.FP8Pow2}
+	idTypes = map[string]ep.DType{"int16": ep.I16, "int32": ep.I32, "int64": ep.I64, "uint32": ep.U32}
+)
+
+// Options is a layer's shape and formats. Its fields are epbench's flags, and reports carry them as they are.
+type Options struct {
+	Tokens  int    `json:"tokens"` // the most that a rank has
+	Hidden  int    `json:"hidden"`
+	Experts int    `json:"experts"`
+	TopK    int    `json:"topk"`
+	IDType  string `json:"topk_dtype"`
+
+	DType     string `json:"dtype"`
+	Combine   string `json:"combine"`
+	Layout    string `json:"layout"`
+	Alignment int    `json:"alignment"`
+	Graph     bool   `json:"graph"`
+}
+
+// Config returns the group's configuration, but for its device.
+func (o Options) Config() ep.Config {
+	config := ep.Config{
+		Experts: o.Experts, TopK: o.TopK, Hidden: o.Hidden, MaxTokens: max(o.Tokens, 1),
+		Wire: wires[o.DType], Alignment: o.Alignment,
+	}
+	if o.Combine == "local" {
+		config.Combine = ep.Local
+	}
+	if o.Layout == "batched" {
+		config.Layout = ep.Batched
+	}
+	return config
+}
+
+// Settings lists the options for harness.Rank.Agree.
+func (o Options) Settings() []harness.Setting {
+	return []harness.Setting{
+		harness.Flag("--tokens", o.Tokens), harness.Flag("--hidden", o.Hidden), harness.Flag("--experts", o.Experts),
+		harness.Flag("--topk", o.TopK), harness.Flag("--topk-dtype", o.IDType), harness.Flag("--dtype", o.DType),
+		harness.Flag("--combine", o.Combine), harness.Flag("--layout", o.Layout), harness.Flag("--alignment", o.Alignment),
+		harness.Flag("--graph", o.Graph),
+	}
+}
+
+// RowBytes returns the sizes of a received row and of its scales.
+func (o Options) RowBytes() (row, scales int) {
+	if o.DType == "bf16" {
+		return 2 * o.Hidden, 0
+	}
+	return o.Hidden, 4 * reference.Blocks(o.Hidden)
+}
+
+// Check refuses options that the library or the setup cannot run, or for which this host lacks the memory.
+// It allocates nothing. Extra is the host memory that the caller needs besides, for all local ranks together.
+func (o Options) Check(setup harness.Setup, extra int) error {
+	switch {
+	case o.Tokens < 0:
+		return usage.Errorf("--tokens is %d but must not be negative", o.Tokens)
+	case o.Alignment < 1:
+		return usage.Errorf("--alignment is %d but must be at least 1", o.Alignment)
+	case o.Graph && setup.Device == harness.CPU:
+		return usage.Errorf("--graph is for a GPU, but the device is cpu")
+	}
+	size, err := ep.SizeOf(o.Config(), setup.Ranks)
+	if err != nil {
+		return usage.Mark(err)
+	}
+	reserved, touched := o.hostMemory(setup, size)
+	if err := hostmem.Check(max(reserved, touched*setup.LocalRanks()+extra)); err != nil {
+		return usage.Errorf("this layer on %d rank(s) of this host %w: use fewer tokens or ranks", setup.LocalRanks(), err)
+	}
+	return nil
+}
+
+// hostMemory returns the bytes that a rank's group reserves for the worst routing, and those that the
+// average rank comes to touch. Only the latter add up over ranks, since a page costs nothing until then.
+func (o Options) hostMemory(setup harness.Setup, size ep.Size) (reserved, touched int) {
+	const runtime = 32 << 20 // Go's and UCX's own
+	row, scales := o.RowBytes()
+	in, out, slots := row+scales, 2*o.Hidden, o.Tokens*o.TopK
+	inboxes := 0
+	if setup.Transport == "tcp" || setup.Transport == "rma" {
+		inboxes = (setup.Ranks - 1) * size.Inbox
+	}
+	checking := runtime + o.Tokens*(3*out+setup.Ranks*in)
+	if setup.Device == harness.CUDA { // a GPU pins the window and the inboxes, and holds the rest itself
+		return size.Window + inboxes, size.Window + inboxes + checking
+	}
+	reserved = size.Window + size.Private + inboxes
+	touched = slots*(in+out) + o.Tokens*(in+setup.Ranks*out)
+	if inboxes > 0 {
+		touched += slots*out + setup.Ranks*o.Tokens*in
+	}
+	if setup.Device == harness.Simulator { // which poisons all that it allocates
+		touched = reserved
+	}
+	return reserved, min(touched, reserved) + checking
+}

@@ -1,0 +1,207 @@
+package layer
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"hash/maphash"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/dtype"
+	"github.com/epmesh/epmesh/internal/reference"
+)
+
+// Received is what one expert got in a step. Its slices are valid only during the call that is given it.
+type Received struct {
+	Expert, Count int
+	Rows          []byte    // [Count, hidden]: E4M3 codes or BF16
+	Scales        []float32 // [Count, blocks] with FP8
+	Sources       []int32   // [Count, 2]: a rank, and a token's position there
+	Padding       []int32   // the sources of the unused rows before the next expert's
+}
+
+// Experts is called for each of a rank's experts in order, and fills outputs, which is [Count, hidden].
+type Experts func(got *Received, outputs []uint16)
+
+// StandIn returns experts that multiply their rows by their gains.
+func (o Options) StandIn(gains []float32) Experts {
+	values := make([]float32, o.Hidden)
+	width, _ := o.RowBytes()
+	blocks := reference.Blocks(o.Hidden)
+	return func(got *Received, outputs []uint16) {
+		for i := range got.Count {
+			if row := got.Rows[i*width:][:width]; o.DType == "bf16" {
+				reference.Widen(values, harness.As[uint16](row), dtype.BF16)
+			} else {
+				reference.Dequantize(values, row, got.Scales[i*blocks:][:blocks])
+			}
+			reference.Expert(outputs[i*o.Hidden:][:o.Hidden], values, gains[got.Expert], dtype.BF16)
+		}
+	}
+}
+
+// tensors are a step's, which on a GPU outlast it.
+type tensors struct{ in, scales, out, counts, offsets, sources ep.Tensor }
+
+func tensorsOf(s ep.Step) tensors {
+	return tensors{s.In(), s.Scales(), s.Out(), s.Counts(), s.Offsets(), s.Sources()}
+}
+
+// scratch holds the host's copies of device memory.
+type scratch struct {
+	rows, scales, counts, offsets, sources, y []byte
+	outputs                                   []uint16
+}
+
+// Play takes one whole step with routing i, through the graph if there is one, and returns its result, valid
+// until the next step. If a peer fails, the result may come with an *ep.PartialError.
+// On a GPU all members of the rank's job must play together.
+func (l *Layer) Play(ctx context.Context, i int, experts Experts) ([]uint16, error) {
+	play := l.playEagerly
+	if l.Graph {
+		play = l.playGraph
+	}
+	failure := play(ctx, i, experts)
+	if failure != nil && !errors.As(failure, new(*ep.PartialError)) {
+		return nil, failure
+	}
+	y, err := l.device.Read(l.y.Slice(0, 2*l.feeds[i].tokens*l.Hidden), &l.scratch.y)
+	if err != nil {
+		return nil, err
+	}
+	return harness.As[uint16](y), failure
+}
+
+// poison fills the result with NaN, so that an earlier step's cannot pass for this one's.
+func (l *Layer) poison() error { return l.device.Fill(l.y, 0xff) }
+
+// lineUp keeps a GPU's kernels from spinning, and holding up ranks that share it, while a peer's host works.
+func (l *Layer) lineUp(ctx context.Context) error {
+	if l.device.GPU == nil {
+		return nil
+	}
+	return l.rank.Meet(ctx)
+}
+
+func (l *Layer) playEagerly(ctx context.Context, i int, experts Experts) error {
+	if err := errors.Join(l.poison(), l.lineUp(ctx)); err != nil {
+		return err
+	}
+	step, err := l.Group.Dispatch(ctx, l.feeds[i].batch)
+	if err == nil {
+		err = l.serve(ctx, tensorsOf(step), experts)
+	}
+	if err == nil {
+		err = l.lineUp(ctx)
+	}
+	if err == nil {
+		err = step.Combine(ctx, l.feeds[i].y)
+	}
+	if err != nil {
+		return err
+	}
+	return l.Settle()
+}
+
+// playGraph replays the round twice, since the experts run on the host and so cannot be part of the graph:
+// once for their rows, and once more, with their outputs in place, for the result.
+func (l *Layer) playGraph(ctx context.Context, i int, experts Experts) error {
+	if err := l.Select(i); err != nil {
+		return err
+	}
+	var digests [2]maphash.Hash
+	digests[1].SetSeed(digests[0].Seed())
+	for pass := range digests {
+		err := errors.Join(l.poison(), l.lineUp(ctx))
+		if err == nil {
+			err = l.replay()
+		}
+		if err == nil {
+			err = l.Settle()
+		}
+		if err == nil {
+			err = l.lineUp(ctx) // peers read Out until their own round ends
+		}
+		if err != nil {
+			return err
+		}
+		digest := func(got *Received) {
+			for _, part := range [][]byte{harness.Bytes([]int64{int64(got.Count)}), got.Rows, harness.Bytes(got.Scales), harness.Bytes(got.Sources)} {
+				digests[pass].Write(part)
+			}
+		}
+		if pass == 0 {
+			err = l.serve(ctx, l.captured, func(got *Received, outputs []uint16) { digest(got); experts(got, outputs) })
+		} else {
+			err = l.visit(ctx, l.captured, func(got *Received, _ int) error { digest(got); return nil })
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if digests[0].Sum64() != digests[1].Sum64() {
+		return fmt.Errorf("rank %d received different rows in two replays of one graph with the same inputs", l.rank.Rank)
+	}
+	return nil
+}
+
+// serve runs the experts on a step's rows, and writes their outputs to Out.
+func (l *Layer) serve(ctx context.Context, t tensors, experts Experts) error {
+	return l.visit(ctx, t, func(got *Received, first int) error {
+		out := harness.BufferOf(t.out).Slice(2*first*l.Hidden, 2*got.Count*l.Hidden)
+		if out.Address == 0 {
+			experts(got, harness.As[uint16](out.Host))
+			return nil
+		}
+		if len(l.scratch.outputs) < out.Size/2 {
+			l.scratch.outputs = make([]uint16, out.Size/2)
+		}
+		outputs := l.scratch.outputs[:out.Size/2]
+		experts(got, outputs)
+		return l.device.Write(out, harness.Bytes(outputs))
+	})
+}
+
+// visit reads each local expert's rows from a step's tensors, and gives them and their position to see.
+func (l *Layer) visit(ctx context.Context, t tensors, see func(got *Received, first int) error) (err error) {
+	read := func(tensor ep.Tensor, offset, size int, scratch *[]byte) (data []byte) {
+		if err == nil {
+			data, err = l.device.Read(harness.BufferOf(tensor).Slice(offset, size), scratch)
+		}
+		return data
+	}
+	counts := harness.As[int32](read(t.counts, 0, t.counts.ByteSize(), &l.scratch.counts))
+	offsets := harness.As[int32](read(t.offsets, 0, t.offsets.ByteSize(), &l.scratch.offsets))
+	sources := harness.As[int32](read(t.sources, 0, t.sources.ByteSize(), &l.scratch.sources))
+	if err != nil {
+		return err
+	}
+	width, scaleWidth := l.RowBytes()
+	for i, expert := range l.Group.Placement().Local() {
+		count, first, next := int(counts[i]), int(offsets[i]), int(offsets[i+1])
+		if l.Layout == "batched" {
+			first, next = i*t.in.Dim(1), (i+1)*t.in.Dim(1)
+		}
+		if count < 0 || first < 0 || first+count > next || 2*next > len(sources) {
+			return fmt.Errorf("rank %d, expert %d: %d rows are said to lie in rows %d to %d of %d",
+				l.rank.Rank, expert, count, first, next, len(sources)/2)
+		}
+		got := Received{
+			Expert: expert, Count: count,
+			Rows:    read(t.in, first*width, count*width, &l.scratch.rows),
+			Scales:  harness.As[float32](read(t.scales, first*scaleWidth, count*scaleWidth, &l.scratch.scales)),
+			Sources: sources[2*first : 2*(first+count)], Padding: sources[2*(first+count) : 2*next],
+		}
+		if err == nil {
+			err = see(&got, first)
+		}
+		if err != nil {
+			return err
+		}
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}

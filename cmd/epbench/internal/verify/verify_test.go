@@ -1,0 +1,86 @@
+package verify
+
+import (
+	"context"
+	"encoding/xml"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+)
+
+func inProcess(ranks int) harness.Setup {
+	return harness.Setup{Ranks: ranks, Transport: harness.InProcess, Workers: 1, Channels: 1, Timeout: 30 * time.Second, Device: harness.CPU, Window: "auto"}
+}
+
+func parseJUnit(t *testing.T, report Report, runErr error) junitSuite {
+	text, err := JUnit(report, runErr)
+	require.NoError(t, err)
+	var suites struct {
+		Suite junitSuite `xml:"testsuite"`
+	}
+	require.NoError(t, xml.Unmarshal(text, &suites))
+	return suites.Suite
+}
+
+func TestAHealthyGroupPassesEveryCase(t *testing.T) {
+	for ranks, only := range map[int]string{1: "^[^m]", 3: ""} {
+		report, err := Run(t.Context(), inProcess(ranks), Spec{Only: only, Seed: 7}, nil)
+		require.NoError(t, err)
+		require.NoError(t, report.Err())
+		assert.Greater(t, report.Passed, 40)
+		assert.Len(t, parseJUnit(t, report, nil).Cases, report.Passed)
+	}
+}
+
+// In the faulty job, rank 1 goes wrong in a different way in each case but the last.
+var faulty = harness.NewJob("faulty", func(ctx context.Context, r *harness.Rank, spec Spec) (Report, error) {
+	cases, err := spec.cases(r.Setup)
+	if err != nil {
+		return Report{}, err
+	}
+	var trials []*trial
+	for i := range cases {
+		trials = append(trials, newTrial(r, &cases[i], spec.Seed))
+	}
+	if r.Rank == 1 {
+		trials[0].spoil = func(row []uint16, _ int) { row[len(row)-1] ^= 1 }
+		trials[1].edit = func(b *batch) { emptySlots(b); b.tokens /= 2 }
+		for expert := range trials[2].gains {
+			trials[2].gains[expert] *= 1.01
+		}
+	}
+	return runAll(ctx, r, trials)
+})
+
+func TestWrongRowsCountsAndOutputsEachFailTheirCase(t *testing.T) {
+	report, err := faulty.Do(t.Context(), inProcess(2), Spec{Only: "^ids/"}, nil)
+	require.NoError(t, err)
+	require.ErrorContains(t, report.Err(), "case ids/int16: rank 0, step 1")
+
+	suite := parseJUnit(t, report, nil)
+	require.Equal(t, []int{4, 3, 0}, []int{suite.Tests, suite.Failures, suite.Errors})
+	for i, want := range []string{"of rank 1 arrived with wrong values", "tokens name it", "of the result is"} {
+		require.NotNil(t, suite.Cases[i].Failure)
+		assert.Contains(t, suite.Cases[i].Failure.Message, want)
+	}
+	assert.Nil(t, suite.Cases[3].Failure)
+}
+
+func TestARunThatEndsEarlyIsAnErrorInJUnit(t *testing.T) {
+	suite := parseJUnit(t, Report{}, errors.New("rank 1 <is> gone"))
+	require.Equal(t, []int{1, 1}, []int{suite.Tests, suite.Errors})
+	assert.Equal(t, "rank 1 <is> gone", suite.Cases[0].Error.Message)
+}
+
+func TestAFilterMustMatchSomething(t *testing.T) {
+	for _, only := range []string{"(", "nothing"} {
+		_, err := Run(t.Context(), inProcess(2), Spec{Only: only}, nil)
+		assert.True(t, usage.Is(err), "%v", err)
+	}
+}
