@@ -23,7 +23,7 @@ func Receive(ctx context.Context, g *exchange.Group, s *exchange.Step) (*exchang
 		s.Sources[rank].Usable = s.Sources[rank].Usable && s.Ranks[rank].Active
 	}
 	g.Host.Sum(&s.HostStep)
-	if g.CheckGrants(s) {
+	if g.CheckLeases(s) {
 		g.Host.MarkLost(&s.HostStep) // summing again would add an addend twice, if it is Y itself
 	}
 	return g.Finish(s), nil

@@ -17,12 +17,12 @@ import (
 // chunkBytes of partial sums are made before they are handed to the channels, which send them meanwhile.
 const chunkBytes = 256 << 10
 
-// Adopt copies the outputs from the caller's own buffer to Out.
-func Adopt(g *exchange.Group, s *exchange.Step) error {
+// CopyOutputs copies the outputs from the caller's own buffer to Out.
+func CopyOutputs(g *exchange.Group, s *exchange.Step) error {
 	if g.Queue != nil {
-		return g.Queue.Adopt(&s.Call)
+		return g.Queue.CopyOutputs(&s.Call)
 	}
-	g.Host.Adopt(&s.HostStep)
+	g.Host.CopyOutputs(&s.HostStep)
 	return nil
 }
 
@@ -56,7 +56,7 @@ func Send(g *exchange.Group, s *exchange.Step) error {
 }
 
 // sumFor makes a source's partial sums, and returns how many it has already sent.
-func sumFor(g *exchange.Group, s *exchange.Step, p *exchange.Pair, tokens int) (from int) {
+func sumFor(g *exchange.Group, s *exchange.Step, p *exchange.Session, tokens int) (from int) {
 	for chunk := max(1, chunkBytes/g.Layout.OutBytes); p.Sent() && from+chunk < tokens; from += chunk {
 		g.Host.SumLocal(&s.HostStep, p.Rank, from, from+chunk)
 		p.Push(gatherRows(g.Spans(), g, p, s.Area, from, from+chunk), wire.Combine+s.Area)
@@ -66,12 +66,12 @@ func sumFor(g *exchange.Group, s *exchange.Step, p *exchange.Pair, tokens int) (
 }
 
 // Gather lists all the finished rows that go back to a peer.
-func Gather(spans []link.Span, g *exchange.Group, p *exchange.Pair, area int) []link.Span {
+func Gather(spans []link.Span, g *exchange.Group, p *exchange.Session, area int) []link.Span {
 	tokens := min(int(wire.At[wire.Header](p.Memory, p.View.Outbox[area]).Tokens), g.Layout.MaxTokens)
 	return gatherRows(spans, g, p, area, 0, tokens)
 }
 
-func gatherRows(spans []link.Span, g *exchange.Group, p *exchange.Pair, area, from, to int) []link.Span {
+func gatherRows(spans []link.Span, g *exchange.Group, p *exchange.Session, area, from, to int) []link.Span {
 	l := g.Layout
 	rows := wire.Slice[int32](g.Window, l.SlotRowsAt(area, p.Rank), to*l.TopK)
 	returns, size := l.InboxView().Returns[area], l.OutBytes

@@ -25,7 +25,7 @@ func Receive(ctx context.Context, g *exchange.Group, s *exchange.Step) error {
 			g.Refuse(s, rank, exchange.CorruptError(rank))
 		}
 	}
-	g.CheckGrants(s)
+	g.CheckLeases(s)
 	return nil
 }
 

@@ -50,7 +50,7 @@ func Send(g *exchange.Group, s *exchange.Step) error {
 }
 
 // Gather lists all that a peer needs of a finished outbox.
-func Gather(spans []link.Span, g *exchange.Group, p *exchange.Pair, area int) []link.Span {
+func Gather(spans []link.Span, g *exchange.Group, p *exchange.Session, area int) []link.Span {
 	tokens := min(int(wire.At[wire.Header](g.Window, g.Layout.Area[area].Outbox).Tokens), g.Layout.MaxTokens)
 	return gatherRows(gatherRoutes(spans, g, area, tokens), g, p, area, 0, tokens)
 }
@@ -68,7 +68,7 @@ func gatherRoutes(spans []link.Span, g *exchange.Group, area, tokens int) []link
 	return spans
 }
 
-func gatherRows(spans []link.Span, g *exchange.Group, p *exchange.Pair, area, from, to int) []link.Span {
+func gatherRows(spans []link.Span, g *exchange.Group, p *exchange.Session, area, from, to int) []link.Span {
 	l := g.Layout
 	routes := wire.Slice[wire.Route](g.Window, l.Area[area].Outbox+l.RoutesAt, to*l.TopK)
 	for token := from; token < to; token++ {

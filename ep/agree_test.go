@@ -14,7 +14,7 @@ import (
 )
 
 func TestAHealthyGroupAgreesOnEveryone(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 3)
 		for range 2 {
 			require.Equal(t, ep.Agreement{Ranks: c.members}, c.agree(c.members, c.members)[0])
@@ -25,7 +25,7 @@ func TestAHealthyGroupAgreesOnEveryone(t *testing.T) {
 
 // Only rank 0 misses rank 3's outputs. The others are a step further by the time they hear of it.
 func TestPeersThatNoticedNothingFollowAndReplicasRepeatTheStep(t *testing.T) {
-	onBeds(t, []string{"cpu/copy", "host/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/copy", "host/copy"}, func(t *testing.T, b backend) {
 		c := start(t, b, roomy, 4)
 		table, survivors := ep.SpreadTable(roomy.Experts, c.members, 2), []int{0, 1, 2}
 		c.place(table)
@@ -70,7 +70,7 @@ func TestPeersThatNoticedNothingFollowAndReplicasRepeatTheStep(t *testing.T) {
 }
 
 func TestABarrierTellsOfAPeerThatIsAgreeing(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		c.each(func(r *rank) {
 			if r.number == 1 {
@@ -85,14 +85,14 @@ func TestABarrierTellsOfAPeerThatIsAgreeing(t *testing.T) {
 }
 
 func TestAgreeDoesNotWaitForAPeerThatClosesItsGroup(t *testing.T) {
-	c := start(t, plainBed(), small, 3)
+	c := start(t, plainBackend(), small, 3)
 	c.each(func(r *rank) {
 		if r.number == 2 {
 			require.ErrorIs(r, r.group.Barrier(r.ctx), ep.ErrAgreeing)
 			require.NoError(r, r.group.Close())
 			return
 		}
-		ctx, cancel := context.WithTimeout(r.ctx, patient/2)
+		ctx, cancel := context.WithTimeout(r.ctx, longTimeout/2)
 		defer cancel()
 		agreement, err := r.group.Agree(ctx)
 		require.NoError(r, err)
@@ -101,7 +101,7 @@ func TestAgreeDoesNotWaitForAPeerThatClosesItsGroup(t *testing.T) {
 }
 
 func TestMaskingARankOverridesItsHavingMaskedUs(t *testing.T) {
-	c := start(t, plainBed(), roomy, 3)
+	c := start(t, plainBackend(), roomy, 3)
 	require.NoError(t, c.ranks[2].group.Mask(0, 1))
 	c.members = []int{0, 1}
 	c.each(func(r *rank) {
@@ -112,7 +112,7 @@ func TestMaskingARankOverridesItsHavingMaskedUs(t *testing.T) {
 }
 
 func TestARankWhoseContextEndsInAgreeIsLeftBehind(t *testing.T) {
-	c := start(t, plainBed(), roomy, 3)
+	c := start(t, plainBackend(), roomy, 3)
 	c.on([]int{0}, func(r *rank) {
 		_, err := r.group.Agree(ended())
 		require.ErrorIs(r, err, context.Canceled)
@@ -131,7 +131,7 @@ func TestARankWhoseContextEndsInAgreeIsLeftBehind(t *testing.T) {
 
 // Nothing holds the ranks in step here, so the kill finds each at a different point.
 func TestAServingLoopWithReplicasLosesNothingToAKill(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/copy", "device/inproc", "host/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/copy", "device/inproc", "host/copy"}, func(t *testing.T, b backend) {
 		const steps = 6
 		trials := 30 * *scale
 		if b.onGPU() || short() {
@@ -180,7 +180,7 @@ func TestAServingLoopWithReplicasLosesNothingToAKill(t *testing.T) {
 }
 
 func TestHealthyRanksDoNotGiveWayToOneThatGaveUpOnThemAndLeft(t *testing.T) {
-	c := start(t, plainBed(), roomy, 4)
+	c := start(t, plainBackend(), roomy, 4)
 	require.NoError(t, c.ranks[3].mesh.Disconnect(0, 1, 2))
 	require.NoError(t, c.ranks[3].mesh.Close())
 	c.members = []int{0, 1, 2}
@@ -190,7 +190,7 @@ func TestHealthyRanksDoNotGiveWayToOneThatGaveUpOnThemAndLeft(t *testing.T) {
 
 func TestARankThatIsTakenBackBringsNoOldFailure(t *testing.T) {
 	for _, missed := range []int{0, 3} {
-		c := start(t, plainBed(), roomy, 3)
+		c := start(t, plainBackend(), roomy, 3)
 		c.on([]int{0, 1}, func(r *rank) { require.NoError(r, r.mesh.Disconnect(2)) })
 		l := c.layer()
 		l.troubled = true

@@ -11,14 +11,14 @@ import (
 	"github.com/epmesh/epmesh/ep"
 )
 
-func benchmarkCPUBeds(b *testing.B, run func(*testing.B, bed)) {
-	for _, on := range bedsOf("cpu", nil, "shm", "tcp", "rma") {
+func benchmarkCPUBackends(b *testing.B, run func(*testing.B, backend)) {
+	for _, on := range backendsOf("cpu", nil, "shm", "tcp", "rma") {
 		b.Run(on.name, func(b *testing.B) { run(b, on) })
 	}
 }
 
 // stepper returns a function that takes steps of 8 tokens on a new group of two ranks.
-func stepper(b *testing.B, on bed, maxTokens int) func(steps int) time.Duration {
+func stepper(b *testing.B, on backend, maxTokens int) func(steps int) time.Duration {
 	c := start(b, on, ep.Config{Experts: 256, TopK: 8, Hidden: 7168, MaxTokens: maxTokens, Wire: ep.FP8}, 2)
 	l, flights := c.layerOf(8, 8), make([]*flight, 2)
 	c.each(func(r *rank) { r.round(l); flights[r.number] = r.newFlight(l) })
@@ -35,7 +35,7 @@ func stepper(b *testing.B, on bed, maxTokens int) func(steps int) time.Duration 
 
 // BenchmarkSpareCapacity gives the time of the same steps with MaxTokens 4,096 over that with 8.
 func BenchmarkSpareCapacity(b *testing.B) {
-	benchmarkCPUBeds(b, func(b *testing.B, on bed) {
+	benchmarkCPUBackends(b, func(b *testing.B, on backend) {
 		tight, spare := stepper(b, on, 8), stepper(b, on, 4096)
 		var ratios []float64
 		for b.Loop() {
@@ -53,7 +53,7 @@ func BenchmarkIdleGroup(b *testing.B) {
 		require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
 		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 	}
-	benchmarkCPUBeds(b, func(b *testing.B, on bed) {
+	benchmarkCPUBackends(b, func(b *testing.B, on backend) {
 		stepper(b, on, 8)(10)
 		began, before := time.Now(), used()
 		for b.Loop() {

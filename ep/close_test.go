@@ -16,7 +16,7 @@ import (
 )
 
 func TestAWaitCanBeResumedAfterItsContextHasEnded(t *testing.T) {
-	onBeds(t, []string{"cpu/"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		for _, abandon := range []bool{false, true} {
 			l := c.layer()
@@ -66,7 +66,7 @@ func TestCloseEndsAWait(t *testing.T) {
 			return err
 		},
 	}
-	onBeds(t, []string{"cpu/inproc", "cpu/tcp"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/tcp"}, func(t *testing.T, b backend) {
 		for name, wait := range waits {
 			for _, wholeMesh := range []bool{name == "Open", true} {
 				c := newCluster(t, b, small, 3)
@@ -87,7 +87,7 @@ func TestCloseEndsAWait(t *testing.T) {
 }
 
 func TestEveryCallAfterCloseIsAnError(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 1)
 		l := c.layer()
 		c.each(func(r *rank) {
@@ -113,7 +113,7 @@ func TestEveryCallAfterCloseIsAnError(t *testing.T) {
 }
 
 func TestASlowerPeerStillGetsItsLastStepFromARankThatHasClosed(t *testing.T) {
-	onBeds(t, []string{"cpu/", "device/inproc", "device/tcp", "host/"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/", "device/inproc", "device/tcp", "host/"}, func(t *testing.T, b backend) {
 		c := start(t, b, ep.Config{Experts: 4, TopK: 4, Hidden: 2048, MaxTokens: 16}, 2)
 		l, flights := c.layer(), make([]*flight, 2)
 		c.each(func(r *rank) {
@@ -135,7 +135,7 @@ func TestASlowerPeerStillGetsItsLastStepFromARankThatHasClosed(t *testing.T) {
 }
 
 func TestStatsAndActiveMayComeAtAnyTime(t *testing.T) {
-	onBeds(t, []string{"cpu/copy", "cpu/tcp", "host/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/copy", "cpu/tcp", "host/copy"}, func(t *testing.T, b backend) {
 		c := start(t, b, roomy, 2)
 		group, done := c.ranks[0].group, make(chan error)
 		go func() {

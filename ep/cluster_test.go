@@ -17,8 +17,8 @@ import (
 	"github.com/epmesh/epmesh/ep"
 )
 
-// patient is a timeout that no healthy rank runs into, however busy the machine.
-const patient = 60 * time.Second
+// longTimeout is a timeout that no healthy rank runs into, however busy the machine.
+const longTimeout = 60 * time.Second
 
 // small is the shape for tests that are not about shapes.
 var small = ep.Config{Experts: 8, TopK: 3, Hidden: 24, MaxTokens: 6}
@@ -38,7 +38,7 @@ type cluster struct {
 	t         tester
 	ctx       context.Context
 	cancel    func()
-	bed       bed
+	backend   backend
 	config    ep.Config
 	maxRanks  int
 	store     rendezvous.Store
@@ -91,18 +91,18 @@ func without(numbers []int, gone ...int) []int {
 }
 
 // newCluster returns a job that nobody has joined yet. It is closed with the test.
-func newCluster(t tester, b bed, config ep.Config, maxRanks int) *cluster {
+func newCluster(t tester, b backend, config ep.Config, maxRanks int) *cluster {
 	c := &cluster{
-		t: t, bed: b, config: config, maxRanks: maxRanks,
+		t: t, backend: b, config: config, maxRanks: maxRanks,
 		store: rendezvous.Memory(), transport: b.transport(), ranks: make([]*rank, maxRanks),
 	}
-	c.ctx, c.cancel = context.WithTimeout(context.Background(), 2*patient)
+	c.ctx, c.cancel = context.WithTimeout(context.Background(), 2*longTimeout)
 	t.Cleanup(c.close)
 	return c
 }
 
 // start returns a job whose ranks 0 to ranks-1 have opened a group.
-func start(t tester, b bed, config ep.Config, ranks int) *cluster {
+func start(t tester, b backend, config ep.Config, ranks int) *cluster {
 	t.Helper()
 	c := newCluster(t, b, config, ranks)
 	c.open(sequence(ranks)...)
@@ -122,9 +122,9 @@ func (c *cluster) add(numbers ...int) {
 	for _, number := range numbers {
 		r := &rank{cluster: c, number: number}
 		c.ranks[number], c.started = r, append(c.started, r)
-		if c.bed.onGPU() {
+		if c.backend.onGPU() {
 			size, _ := ep.SizeOf(c.config, c.maxRanks) // Open will say what is wrong with the config
-			require.NoError(c.t, r.memory.open(c.bed.seats[number%len(c.bed.seats)], 4*size.Window+1<<20))
+			require.NoError(c.t, r.memory.open(c.backend.devices[number%len(c.backend.devices)], 4*size.Window+1<<20))
 		}
 	}
 }
@@ -157,7 +157,7 @@ func (r *rank) join(members []int) error {
 // connect returns the config for the rank's group.
 func (r *rank) connect(members []int) (config ep.Config, err error) {
 	meshConfig := channels.Config{
-		Rank: r.number, Members: members, MaxRanks: r.maxRanks, Store: r.store, Transport: r.transport, Timeout: patient,
+		Rank: r.number, Members: members, MaxRanks: r.maxRanks, Store: r.store, Transport: r.transport, Timeout: longTimeout,
 	}
 	if config = r.config; r.gpu != nil {
 		config.Device = r.gpu

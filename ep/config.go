@@ -177,7 +177,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 		Ranks: maxRanks, Experts: c.Experts, TopK: c.TopK, Hidden: c.Hidden, MaxTokens: c.MaxTokens,
 		MaxLocal: maxLocal, Areas: c.InFlight,
 		Format: wire.Format(c.Wire), PayloadBytes: c.RowBytes, ScaleBytes: c.ScaleBytes,
-		Half: c.Element == F16, Local: c.Combine == Local,
+		F16: c.Element == F16, Local: c.Combine == Local,
 		Batched: c.Layout == Batched, Alignment: c.Alignment, Scales: wire.ScaleOrder(c.ScaleLayout),
 	})
 	switch rows := max(l.Capacity, maxRanks*c.MaxTokens*c.TopK); {

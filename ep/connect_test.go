@@ -17,11 +17,11 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-var connectBeds = []string{"cpu/inproc", "cpu/tcp"}
+var connectBackends = []string{"cpu/inproc", "cpu/tcp"}
 
 func TestRanksWithDifferentSettingsAreRefusedByName(t *testing.T) {
 	type change func(*channels.Config, *ep.Config)
-	onBeds(t, connectBeds, func(t *testing.T, b bed) {
+	onBackends(t, connectBackends, func(t *testing.T, b backend) {
 		for _, differ := range []struct {
 			name, usual, odd string
 			change           change
@@ -53,7 +53,7 @@ func TestRanksWithDifferentSettingsAreRefusedByName(t *testing.T) {
 // A newcomer that is refused must not disturb a job that is serving.
 func TestANewcomerThatDoesNotFitIsTurnedAway(t *testing.T) {
 	version := func(v int) []byte { return fmt.Appendf(nil, `"wire version","Value":"%d"`, v) }
-	onBeds(t, connectBeds, func(t *testing.T, b bed) {
+	onBackends(t, connectBackends, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 3)
 		var posing atomic.Bool
 		c.prepare = func(_ *rank, config *channels.Config, _ *ep.Config) {
@@ -87,7 +87,7 @@ func TestANewcomerThatDoesNotFitIsTurnedAway(t *testing.T) {
 }
 
 func TestANewcomerWithAnotherShapeIsNotActivated(t *testing.T) {
-	c := newCluster(t, plainBed(), small, 3)
+	c := newCluster(t, plainBackend(), small, 3)
 	c.open(0, 1)
 	c.prepare = func(_ *rank, _ *channels.Config, config *ep.Config) { config.TopK++ }
 	c.add(2)
@@ -102,7 +102,7 @@ func TestANewcomerWithAnotherShapeIsNotActivated(t *testing.T) {
 }
 
 func TestAPeerThatNeverArrivesIsNamed(t *testing.T) {
-	onBeds(t, connectBeds, func(t *testing.T, b bed) {
+	onBackends(t, connectBackends, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 2)
 		c.prepare = func(_ *rank, config *channels.Config, _ *ep.Config) { config.Timeout = 200 * time.Millisecond }
 		c.add(0, 1)
@@ -136,7 +136,7 @@ func (c *cluster) record(number int) (record storeRecord) {
 }
 
 func TestLeftoversInTheStoreConfuseNobody(t *testing.T) {
-	onBeds(t, connectBeds, func(t *testing.T, b bed) {
+	onBackends(t, connectBackends, func(t *testing.T, b backend) {
 		// Another job now listens where the crashed one did.
 		other, c := start(t, b, small, 1), newCluster(t, b, small, 3)
 		c.transport = other.transport
@@ -158,7 +158,7 @@ func TestLeftoversInTheStoreConfuseNobody(t *testing.T) {
 }
 
 func TestStrangersOnTheListenerDoNotCount(t *testing.T) {
-	onBeds(t, connectBeds, func(t *testing.T, b bed) {
+	onBackends(t, connectBackends, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 3)
 		c.open(0, 1)
 		driver := (*mesh.Mesh)(c.ranks[1].mesh).Driver()

@@ -30,8 +30,8 @@ func (d direct) NewDriver(options link.Options) (link.Driver, error) {
 
 type directDriver struct{ link.Driver }
 
-func (d directDriver) Connect(ctx context.Context, rank int, card []byte, broken func(error)) (link.Link, error) {
-	inner, err := d.Driver.Connect(ctx, rank, card, broken)
+func (d directDriver) Connect(ctx context.Context, rank int, workerAddress []byte, broken func(error)) (link.Link, error) {
+	inner, err := d.Driver.Connect(ctx, rank, workerAddress, broken)
 	return directLink{inner, d.Driver, broken}, err
 }
 
@@ -56,9 +56,9 @@ func (l directLink) RegisterGPU(gpu link.GPU, address uintptr, bytes int) (_ lin
 	if r.context, err = driver.Open(0); err != nil {
 		return nil, err
 	}
-	visit := gpu.Enter()
+	saved := gpu.Enter()
 	current, _ := driver.Current()
-	gpu.Leave(visit)
+	gpu.Leave(saved)
 	if current != r.context.Handle() {
 		return nil, errors.New("Enter did not make the GPU's context current")
 	}
@@ -75,17 +75,17 @@ func (r *gpuRegion) Close() {
 	r.Region.Close()
 }
 
-func (l directLink) OpenOutlet(descriptor []byte) (link.Outlet, error) {
-	outlet, err := l.Link.OpenOutlet(descriptor)
-	return directOutlet{outlet, l.broken}, err
+func (l directLink) OpenSender(descriptor []byte) (link.Sender, error) {
+	sender, err := l.Link.OpenSender(descriptor)
+	return directSender{sender, l.broken}, err
 }
 
-type directOutlet struct {
-	link.Outlet
+type directSender struct {
+	link.Sender
 	broken func(error)
 }
 
-func (o directOutlet) Send(source link.Region, spans []link.Span, signal int, value uint64) {
+func (o directSender) Send(source link.Region, spans []link.Span, signal int, value uint64) {
 	if r, onGPU := source.(*gpuRegion); onGPU {
 		var err error
 		gpu := r.context.Relaxed()
@@ -97,11 +97,11 @@ func (o directOutlet) Send(source link.Region, spans []link.Span, signal int, va
 			return
 		}
 	}
-	o.Outlet.Send(source, spans, signal, value)
+	o.Sender.Send(source, spans, signal, value)
 }
 
 func TestATransportThatCanSendsStraightFromTheDeviceWindow(t *testing.T) {
-	onBeds(t, []string{"device/direct"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"device/direct"}, func(t *testing.T, b backend) {
 		for _, mode := range []ep.CombineMode{ep.Exact, ep.Local} {
 			config := small
 			config.Combine = mode

@@ -12,7 +12,7 @@ import (
 )
 
 func TestRanksMayHaveAndReceiveNothing(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, ep.Config{Experts: 2, TopK: 2, Hidden: 5, MaxTokens: 4, Wire: ep.FP8}, 3)
 		for i, l := range []*layer{
 			c.layerOf(0, 0, 0),
@@ -31,7 +31,7 @@ func TestRanksMayHaveAndReceiveNothing(t *testing.T) {
 }
 
 func TestEveryIDTypeGivesTheSameResult(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, ep.Config{Experts: math.MaxInt16, TopK: 3, Hidden: 8, MaxTokens: 4, InFlight: 1}, 1)
 		l := c.layer()
 		copy(l.inputs[0].ids, []int64{math.MaxInt16 - 1, -1, 0})
@@ -43,7 +43,7 @@ func TestEveryIDTypeGivesTheSameResult(t *testing.T) {
 }
 
 func TestBuffersHoldTheWorstCaseAndThenNothingStale(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{{Alignment: 5}, {Layout: ep.Batched, Combine: ep.Local}} {
 			config.Experts, config.TopK, config.Hidden, config.MaxTokens = 8, 4, 16, 7
 			c := start(t, b, config, 2)
@@ -60,7 +60,7 @@ func TestBuffersHoldTheWorstCaseAndThenNothingStale(t *testing.T) {
 }
 
 func TestNaNAndInfStayInTheirToken(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{{}, {Wire: ep.FP8}, {Wire: ep.FP8Pow2, ScaleLayout: ep.PackedUE8M0, Element: ep.F16, Combine: ep.Local}} {
 			config.Experts, config.TopK, config.Hidden, config.MaxTokens = 4, 2, 130, 5
 			c := start(t, b, config, 2)
@@ -86,7 +86,7 @@ func (r *rank) requireRefusal(batch ep.Batch, want string) {
 }
 
 func TestAnIDOutOfRangeIsNamedAtFullWidth(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/copy", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/copy", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		for _, bad := range []struct {
 			idType ep.DType
@@ -119,7 +119,7 @@ func TestAnIDOutOfRangeIsNamedAtFullWidth(t *testing.T) {
 }
 
 func TestARefusedBatchSendsNothingAndUsesNoStep(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/copy"}, func(t *testing.T, b backend) {
 		c, other := start(t, b, small, 2), start(t, b, small, 1)
 		raw := bytesOf(make([]int64, 100))
 		host := func(dtype ep.DType, rows, width int) ep.Tensor {
@@ -162,7 +162,7 @@ func TestARefusedBatchSendsNothingAndUsesNoStep(t *testing.T) {
 }
 
 func TestARefusedTensorLeavesTheStepOpen(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		l := c.layer()
 		c.each(func(r *rank) {
@@ -183,7 +183,7 @@ func TestARefusedTensorLeavesTheStepOpen(t *testing.T) {
 }
 
 func TestCallsOutOfOrderAreRefused(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		layers := []*layer{c.layer(), c.layer(), c.layer()}
 		c.each(func(r *rank) {
@@ -228,7 +228,7 @@ func TestCallsOutOfOrderAreRefused(t *testing.T) {
 }
 
 func TestAbandonKeepsTheGroupInLine(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{small, {Experts: 4, TopK: 2, Hidden: 8, MaxTokens: 4, Combine: ep.Local}} {
 			c := start(t, b, config, 2)
 			for _, instead := range wholeStep[1:] {
@@ -250,7 +250,7 @@ func TestAbandonKeepsTheGroupInLine(t *testing.T) {
 }
 
 func TestRanksThatDisagreeOnAStepExchangeNoRows(t *testing.T) {
-	onBeds(t, append([]string{"mixed/inproc"}, mainBeds...), func(t *testing.T, b bed) {
+	onBackends(t, append([]string{"mixed/inproc"}, mainBackends...), func(t *testing.T, b backend) {
 		c := start(t, b, small, 3)
 		odd := ep.SpreadTable(small.Experts, c.members, 1)
 		odd[0], odd[3] = odd[3], odd[0]

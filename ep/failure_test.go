@@ -30,7 +30,7 @@ const (
 const brief = 1500 * time.Millisecond
 
 // instant is a timeout for a phase before which all healthy ranks have sent.
-func (b bed) instant() time.Duration {
+func (b backend) instant() time.Duration {
 	if b.inPlace() || b.name == "cpu/copy" {
 		return 20 * time.Millisecond
 	}
@@ -44,7 +44,7 @@ func ended() context.Context {
 }
 
 // subtests runs subtests that mostly sleep, several at a time. A real GPU has too few queues for that.
-func subtests(t *testing.T, b bed, atOnce int) (run func(name string, test func(*testing.T)), wait func()) {
+func subtests(t *testing.T, b backend, atOnce int) (run func(name string, test func(*testing.T)), wait func()) {
 	var all errgroup.Group
 	if all.SetLimit(atOnce); b.onGPU() && !simulated {
 		all.SetLimit(1)
@@ -88,7 +88,7 @@ func firstSpoiled(order []move, made int) int {
 }
 
 func TestTheGroupSurvivesAMishapAtEveryPointOfTwoSteps(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		mishaps, orders := []mishap{leave, stop}, map[string][]move{"overlapped": overlapped}
 		if strings.HasSuffix(b.name, "/inproc") {
 			mishaps = append(mishaps, kill)
@@ -98,7 +98,7 @@ func TestTheGroupSurvivesAMishapAtEveryPointOfTwoSteps(t *testing.T) {
 		if b.name == "cpu/inproc" || b.name == "cpu/copy" {
 			orders["in turn"] = inTurn
 		} else if short() {
-			t.Skip("only the quickest beds are short")
+			t.Skip("only the quickest backends are short")
 		}
 		run, wait := subtests(t, b, 9)
 		defer wait()
@@ -150,26 +150,26 @@ func survive(c *cluster, what mishap, victim int, order []move, made int) {
 		c.network().Cut(victim, other)
 	}
 	if reason == channels.ErrTimeout {
-		c.setTimeout(c.bed.instant())
+		c.setTimeout(c.backend.instant())
 	}
 	play(acting, order[made:])
 
 	// A barrier with an ended context only signals, so nobody is late for the real one.
 	barriers := make([]error, 3)
-	c.setTimeout(patient)
+	c.setTimeout(longTimeout)
 	c.on(acting, func(r *rank) { barriers[r.number] = r.group.Barrier(ended()) })
 	if reason == channels.ErrTimeout {
-		c.setTimeout(c.bed.instant())
+		c.setTimeout(c.backend.instant())
 	}
 	c.on(acting, func(r *rank) {
 		if errors.Is(barriers[r.number], context.Canceled) {
 			barriers[r.number] = r.group.Barrier(r.ctx)
 		}
 	})
-	c.setTimeout(patient)
+	c.setTimeout(longTimeout)
 
 	// A GPU's last signal may not have been sent on when the mishap came.
-	spoiled, exact := firstSpoiled(order, made), !c.bed.onGPU() || c.bed.inPlace() || what == stop || what == leave
+	spoiled, exact := firstSpoiled(order, made), !c.backend.onGPU() || c.backend.inPlace() || what == stop || what == leave
 	c.on(acting, func(r *rank) {
 		lost, affected := loses[r.number]
 		for step, err := range []error{flights[r.number][0].err, flights[r.number][1].err, barriers[r.number]} {
@@ -252,7 +252,7 @@ func (c *cluster) reunite(number int) {
 
 // Rank 0 does not wait for the stopped rank, only for rank 1, and for twice its own timeout.
 func TestARankIsNotMaskedForWaitingOnAnother(t *testing.T) {
-	onBeds(t, []string{"cpu/tcp", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/tcp", "device/inproc"}, func(t *testing.T, b backend) {
 		t.Parallel()
 		c := start(t, b, small, 3)
 		l := fanned(c)
@@ -277,7 +277,7 @@ func TestARankIsNotMaskedForWaitingOnAnother(t *testing.T) {
 }
 
 func TestRanksThatWaitForEachOtherInACircleGiveUp(t *testing.T) {
-	c := start(t, plainBed(), small, 3)
+	c := start(t, plainBackend(), small, 3)
 	c.setTimeout(100 * time.Millisecond)
 	l := fanned(c)
 	c.each(func(r *rank) {
@@ -290,7 +290,7 @@ func TestRanksThatWaitForEachOtherInACircleGiveUp(t *testing.T) {
 }
 
 func TestTheTimeoutCanChangeDuringAWait(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		require.Error(t, c.ranks[0].mesh.SetTimeout(0))
 		l := fanned(c)

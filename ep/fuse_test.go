@@ -65,7 +65,7 @@ func (f *fuse) lay(c *cluster, victim, other int) {
 
 // atEveryMessage runs a subtest on four ranks for each mishap and each number of messages.
 func atEveryMessage(t *testing.T, messages int, test func(*cluster, *fuse)) {
-	onBeds(t, []string{"cpu/copy", "host/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/copy", "host/copy"}, func(t *testing.T, b backend) {
 		stride := 1
 		if b.onGPU() || short() {
 			stride = 5
@@ -96,7 +96,7 @@ func (c *cluster) settle(survivors []int) {
 			troubled.Store(true)
 		}
 	})
-	c.setTimeout(patient)
+	c.setTimeout(longTimeout)
 	if troubled.Load() {
 		c.agree(c.members, survivors)
 	}
@@ -142,7 +142,7 @@ func TestTheGroupGoesOnWhateverBefallsANewcomerDuringActivate(t *testing.T) {
 		f.lit.Store(true)
 		c.on(sequence(4), func(r *rank) {
 			if r.number == 3 { // a rank that had not yet found it would wait for its next incarnation
-				require.Eventually(r, func() bool { return f.rest.Load() >= 3 }, patient, time.Millisecond)
+				require.Eventually(r, func() bool { return f.rest.Load() >= 3 }, longTimeout, time.Millisecond)
 				r.group, _ = ep.Open(r.ctx, r.mesh, config)
 			} else if err := r.group.Activate(r.ctx, 3); err != nil {
 				require.Equal(r, []int{3}, r.partial(err).Ranks)

@@ -15,7 +15,7 @@ import (
 )
 
 func TestStatusReportsACountThatAKernelRefused(t *testing.T) {
-	onBeds(t, mainGPUs, func(t *testing.T, b bed) {
+	onBackends(t, mainGPUs, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		for count, want := range map[int32]string{5: "ValidTokens is 5 but the batch has 4 rows", -1: "ValidTokens is -1"} {
 			l := c.layerOf(0, 3) // the step goes on with no tokens
@@ -39,7 +39,7 @@ func TestStatusReportsACountThatAKernelRefused(t *testing.T) {
 }
 
 func TestStatusReportsAPeerThatTimedOutAndWaitsForNothing(t *testing.T) {
-	onBeds(t, mainGPUs, func(t *testing.T, b bed) {
+	onBackends(t, mainGPUs, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		c.rounds(1)
 		l := c.layer()
@@ -61,7 +61,7 @@ func TestStatusReportsAPeerThatTimedOutAndWaitsForNothing(t *testing.T) {
 }
 
 func TestAGPURefusesMemoryThatIsNotItsOwn(t *testing.T) {
-	onBeds(t, []string{"device/inproc", "several/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"device/inproc", "several/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		r, l := c.ranks[0], c.layer()
 		wrong := map[string]ep.Tensor{
@@ -69,7 +69,7 @@ func TestAGPURefusesMemoryThatIsNotItsOwn(t *testing.T) {
 			"which is no GPU's memory":                           ep.OnDevice(ep.BF16, 4096, 6, 24),
 			"takes 288 bytes but its allocation ends after 16":   ep.OnDevice(ep.BF16, r.ring+uintptr(r.size-16), 6, 24),
 		}
-		if len(b.seats) > 1 {
+		if len(b.devices) > 1 {
 			wrong["Tokens is on GPU 1 but the group is on GPU 0"] = ep.OnDevice(ep.BF16, c.ranks[1].ring, 6, 24)
 		}
 		c.on([]int{0}, func(r *rank) {
@@ -84,7 +84,7 @@ func TestAGPURefusesMemoryThatIsNotItsOwn(t *testing.T) {
 }
 
 func TestCallsFromAnyThreadLeaveItsContextAsItWas(t *testing.T) {
-	onBeds(t, []string{"device/inproc", "several/"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"device/inproc", "several/"}, func(t *testing.T, b backend) {
 		driver, err := launcher.Load()
 		require.NoError(t, err)
 		last, err := driver.Open(driver.Count() - 1)

@@ -14,7 +14,7 @@ import (
 	"github.com/epmesh/epmesh/kernels/cuda"
 )
 
-var graphBeds = []string{"device/inproc", "device/tcp", "host/copy"}
+var graphBackends = []string{"device/inproc", "device/tcp", "host/copy"}
 
 // recording is a graph on each member, whose experts return their rows unchanged.
 type recording struct {
@@ -106,7 +106,7 @@ func (rec *recording) replay(times int) {
 }
 
 func TestGraphsOfAnyLengthAndSizeMixWithEagerSteps(t *testing.T) {
-	onBeds(t, graphBeds, func(t *testing.T, b bed) {
+	onBackends(t, graphBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		one, two, three := record(c, false, nil, 6), record(c, true, nil, 1, 4), record(c, false, nil, 3, 0, 2)
 		steps := uint64(0)
@@ -125,7 +125,7 @@ func TestGraphsOfAnyLengthAndSizeMixWithEagerSteps(t *testing.T) {
 }
 
 func TestAGraphReplaysAfterTheHostThreadHasGoneIdle(t *testing.T) {
-	onBeds(t, []string{"device/tcp", "host/copy", "host/rma"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"device/tcp", "host/copy", "host/rma"}, func(t *testing.T, b backend) {
 		rec := record(start(t, b, small, 2), false, nil, 3)
 		for range 2 {
 			time.Sleep(150 * time.Millisecond)
@@ -135,7 +135,7 @@ func TestAGraphReplaysAfterTheHostThreadHasGoneIdle(t *testing.T) {
 }
 
 func TestOneGraphServesAnyNumberOfValidTokens(t *testing.T) {
-	onBeds(t, mainGPUs, func(t *testing.T, b bed) {
+	onBackends(t, mainGPUs, func(t *testing.T, b backend) {
 		valid := 2
 		rec := record(start(t, b, small, 2), false, func(l *layer) {
 			for rank := range l.inputs {
@@ -150,7 +150,7 @@ func TestOneGraphServesAnyNumberOfValidTokens(t *testing.T) {
 }
 
 func TestAGraphFollowsAChangeOfPlacement(t *testing.T) {
-	onBeds(t, graphBeds, func(t *testing.T, b bed) {
+	onBackends(t, graphBackends, func(t *testing.T, b backend) {
 		config := small
 		config.MaxLocalExperts, config.Combine = config.Experts, ep.Local
 		c := start(t, b, config, 2)
@@ -166,14 +166,14 @@ func TestAGraphFollowsAChangeOfPlacement(t *testing.T) {
 }
 
 func TestAGraphOutlivesChangesOfMembership(t *testing.T) {
-	onBeds(t, graphBeds, func(t *testing.T, b bed) {
+	onBackends(t, graphBackends, func(t *testing.T, b backend) {
 		c := newCluster(t, b, roomy, 3)
 		c.open(0, 1)
 		rec := record(c, false, nil, 4)
 		rec.replay(1)
 
 		// The newcomer is on the CPU, which reads only host memory, and takes its steps eagerly.
-		c.bed.seats = nil
+		c.backend.devices = nil
 		c.admit(2)
 		step := func(check func(*rank, error)) {
 			layers := rec.layers()
@@ -198,7 +198,7 @@ func TestAGraphOutlivesChangesOfMembership(t *testing.T) {
 }
 
 func TestAPanicEndsACapture(t *testing.T) {
-	onBeds(t, []string{"device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 1)
 		r := c.ranks[0]
 		require.Panics(t, func() { _, _ = r.cuda().Capture(r.stream, func() error { panic("in the experts") }) })

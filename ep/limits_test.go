@@ -11,7 +11,7 @@ import (
 var deepSeek = ep.Config{Experts: 256, TopK: 8, Hidden: 7168, MaxTokens: 128, Wire: ep.FP8}
 
 func TestABadConfigIsRefusedWithItsValueAndBound(t *testing.T) {
-	c := start(t, plainBed(), small, 1)
+	c := start(t, plainBackend(), small, 1)
 	for want, spoil := range map[string]func(*ep.Config){
 		"Hidden is 65537, outside 1..65536":      func(c *ep.Config) { c.Hidden = 65537 },
 		"Hidden is 0":                            func(c *ep.Config) { c.Hidden = 0 },
@@ -54,7 +54,7 @@ func TestTooMuchMemoryIsRefusedWithTheFigureNeeded(t *testing.T) {
 	_, err := ep.SizeOf(huge, 1024)
 	require.ErrorContains(t, err, "lower MaxTokens")
 
-	c := newCluster(t, plainBed(), small, 256)
+	c := newCluster(t, plainBackend(), small, 256)
 	c.open(0)
 	_, err = ep.Open(c.ctx, c.ranks[0].mesh, huge)
 	require.ErrorIs(t, err, ep.ErrBadInput)
@@ -62,7 +62,7 @@ func TestTooMuchMemoryIsRefusedWithTheFigureNeeded(t *testing.T) {
 }
 
 func TestEachLimitCanBeReached(t *testing.T) {
-	onBeds(t, []string{"cpu/copy", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/copy", "device/inproc"}, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{
 			{Experts: 2, TopK: 1, Hidden: 65536, MaxTokens: 1, Wire: ep.FP8},
 			{Experts: 128, TopK: 64, Hidden: 3, MaxTokens: 2},
@@ -89,7 +89,7 @@ func TestTheDeepSeekShapeRegistersAtMost512MiB(t *testing.T) {
 }
 
 func TestStatsCountWhatHappened(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		l := c.layerOf(4, 1).route(func(_, _, slot int) int { return []int{1, 6, 6}[slot] })
 		size, err := ep.SizeOf(small, 2)
@@ -121,7 +121,7 @@ func TestStatsCountWhatHappened(t *testing.T) {
 }
 
 func TestABadTableIsRefusedAndChangesNothing(t *testing.T) {
-	c := start(t, plainBed(), ep.Config{Experts: 3, TopK: 2, Hidden: 4, MaxTokens: 4, MaxLocalExperts: 2}, 2)
+	c := start(t, plainBackend(), ep.Config{Experts: 3, TopK: 2, Hidden: 4, MaxTokens: 4, MaxLocalExperts: 2}, 2)
 	placement := c.ranks[0].group.Placement()
 	for want, table := range map[string]ep.Table{
 		"lists 2 experts but Experts is 3":                {{0}, {1}},

@@ -9,7 +9,7 @@ import (
 )
 
 func TestEachPlacementCountsItsOwnRows(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 1)
 		l := c.layerOf(4).route(func(_, _, slot int) int { return []int{1, 6, 6}[slot] })
 		c.each(func(r *rank) {

@@ -1,5 +1,5 @@
 // One suite runs on every device and transport that the build and the machine have: the CPU always, UCX with
-// cgo, and a GPU if there is one, or the simulator with -tags cudasim. Subtests are named for their bed,
+// cgo, and a GPU if there is one, or the simulator with -tags cudasim. Subtests are named for their backend,
 // so -run '/device/tcp' picks one.
 package ep_test
 

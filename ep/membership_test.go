@@ -14,7 +14,7 @@ import (
 )
 
 func TestARankJoinsInTheBackgroundAndWaitsToBeActivated(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 7)
 		c.open(2, 5)
 		c.add(0)
@@ -29,7 +29,7 @@ func TestARankJoinsInTheBackgroundAndWaitsToBeActivated(t *testing.T) {
 			}
 			r.round(layers[0])
 			r.round(layers[1])
-			require.Eventually(r, func() bool { return slices.Contains(r.mesh.Peers(), 0) }, patient, time.Millisecond)
+			require.Eventually(r, func() bool { return slices.Contains(r.mesh.Peers(), 0) }, longTimeout, time.Millisecond)
 			r.round(layers[2])
 			require.Equal(r, []int{2, 5}, r.group.Active())
 		})
@@ -55,7 +55,7 @@ func TestARankJoinsInTheBackgroundAndWaitsToBeActivated(t *testing.T) {
 
 // The last to come fills the mesh, and so by default has less room for experts than the others.
 func TestRanksOfDifferentCapacityShareAGroup(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/copy", "mixed/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/copy", "mixed/inproc"}, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 3)
 		c.open(1)
 		for _, number := range []int{2, 0} {
@@ -72,7 +72,7 @@ func TestRanksOfDifferentCapacityShareAGroup(t *testing.T) {
 }
 
 func TestAnyRankCanBeDrainedAndComeBack(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, roomy, 3)
 		for drained, disconnect := range []bool{true, false, true} {
 			rest, l := without(c.members, drained), c.layer()
@@ -99,7 +99,7 @@ func TestAnyRankCanBeDrainedAndComeBack(t *testing.T) {
 			c.place(ep.SpreadTable(roomy.Experts, rest, 1))
 			c.rounds(1)
 			if disconnect {
-				require.Eventually(t, func() bool { return len(c.ranks[drained].mesh.Peers()) == 0 }, patient, time.Millisecond)
+				require.Eventually(t, func() bool { return len(c.ranks[drained].mesh.Peers()) == 0 }, longTimeout, time.Millisecond)
 			}
 			c.reunite(drained)
 		}
@@ -108,7 +108,7 @@ func TestAnyRankCanBeDrainedAndComeBack(t *testing.T) {
 }
 
 func TestMaskingRightAfterABarrierDoesNotFailThePeersBarrier(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		require.ErrorIs(t, c.ranks[1].group.Barrier(ended()), context.Canceled)
 		require.NoError(t, c.ranks[0].group.Barrier(c.ctx))
@@ -119,7 +119,7 @@ func TestMaskingRightAfterABarrierDoesNotFailThePeersBarrier(t *testing.T) {
 }
 
 func TestMembershipCallsRefuseBadRanks(t *testing.T) {
-	c := start(t, plainBed(), small, 2)
+	c := start(t, plainBackend(), small, 2)
 	r := c.ranks[0]
 	for want, err := range map[string]error{
 		"rank 2 is outside 0..1":     r.group.Mask(2),
@@ -135,16 +135,16 @@ func TestMembershipCallsRefuseBadRanks(t *testing.T) {
 }
 
 func TestActivateGoesOnWithoutARankThatNeverComes(t *testing.T) {
-	c := newCluster(t, plainBed(), small, 3)
+	c := newCluster(t, plainBackend(), small, 3)
 	c.open(0, 1)
 	c.setTimeout(50 * time.Millisecond)
 	c.each(func(r *rank) { r.requireLoss(r.group.Activate(r.ctx, 2), channels.ErrTimeout, 2) })
-	c.setTimeout(patient)
+	c.setTimeout(longTimeout)
 	c.rounds(1)
 }
 
 func TestNobodyPassesABarrierBeforeAllHaveReachedIt(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 3)
 		var reached atomic.Int32
 		c.each(func(r *rank) {
@@ -161,7 +161,7 @@ func TestNobodyPassesABarrierBeforeAllHaveReachedIt(t *testing.T) {
 }
 
 func TestGroupsShareAMeshAndCanBeOpenedAgain(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/tcp"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/tcp"}, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		second := small
 		second.Name = "second"
@@ -183,7 +183,7 @@ func TestGroupsShareAMeshAndCanBeOpenedAgain(t *testing.T) {
 }
 
 func TestAGroupOpensWithTheMembersThatAreLeft(t *testing.T) {
-	c := start(t, plainBed(), small, 3)
+	c := start(t, plainBackend(), small, 3)
 	require.NoError(t, c.ranks[1].mesh.Close())
 	c.members = []int{0, 2}
 	c.each(func(r *rank) {
@@ -202,7 +202,7 @@ func TestAGroupOpensWithTheMembersThatAreLeft(t *testing.T) {
 }
 
 func TestMaskingARankFreesItsInbox(t *testing.T) {
-	onBeds(t, []string{"cpu/copy", "cpu/tcp", "cpu/rma"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/copy", "cpu/tcp", "cpu/rma"}, func(t *testing.T, b backend) {
 		group := start(t, b, small, 2).ranks[0].group
 		require.NoError(t, group.Mask(1))
 		size, err := ep.SizeOf(small, 2)

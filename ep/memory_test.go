@@ -17,7 +17,7 @@ type memory struct {
 	size, next int
 }
 
-func (m *memory) open(s seat, bytes int) (err error) {
+func (m *memory) open(s opener, bytes int) (err error) {
 	if s == nil {
 		return nil
 	}

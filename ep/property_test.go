@@ -15,8 +15,8 @@ import (
 	"github.com/epmesh/epmesh/internal/reference"
 )
 
-// cases sets how many cases rapid draws on a bed, by what one costs there.
-func cases(t *testing.T, b bed) {
+// cases sets how many cases rapid draws on a backend, by what one costs there.
+func cases(t *testing.T, b backend) {
 	n := 8
 	switch {
 	case b.onGPU() && simulated:
@@ -32,11 +32,11 @@ func cases(t *testing.T, b bed) {
 	require.NoError(t, flag.Set("rapid.checks", strconv.Itoa(n**scale)))
 }
 
-// dice draws evenly from a seed. Rapid's own draws favour small values and start alike on every bed,
-// which would waste the few cases that a slow bed gets.
+// dice draws evenly from a seed. Rapid's own draws favour small values and start alike on every backend,
+// which would waste the few cases that a slow backend gets.
 type dice struct{ *rand.Rand }
 
-func newDice(t *rapid.T, b bed) dice {
+func newDice(t *rapid.T, b backend) dice {
 	var salt [32]byte
 	copy(salt[:], b.name)
 	return dice{rand.New(rand.NewPCG(rapid.Uint64().Draw(t, "seed"), rand.NewChaCha8(salt).Uint64()))}
@@ -48,7 +48,7 @@ func (d dice) upTo(most int) int { return 1 + d.IntN(most) }
 
 func (d dice) oneIn(n int) bool { return d.IntN(n) == 0 }
 
-func (d dice) config(b bed) (c ep.Config, ranks int) {
+func (d dice) config(b backend) (c ep.Config, ranks int) {
 	ranks, tokens, hidden := d.upTo(6), 40, 1100
 	if b.onGPU() {
 		ranks = d.upTo(4)
@@ -137,7 +137,7 @@ func interleavings() (orders [][]move) {
 
 func TestRandomStepsAgreeWithTheReferenceToTheBit(t *testing.T) {
 	orders := interleavings()
-	onBeds(t, []string{""}, func(t *testing.T, b bed) {
+	onBackends(t, []string{""}, func(t *testing.T, b backend) {
 		cases(t, b)
 		rapid.Check(t, func(t *rapid.T) {
 			d := newDice(t, b)
@@ -178,7 +178,7 @@ func TestRandomStepsAgreeWithTheReferenceToTheBit(t *testing.T) {
 func TestTwoStepsWorkInEveryInterleaving(t *testing.T) {
 	orders := interleavings()
 	require.Len(t, orders, 35)
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)
 		for _, order := range orders {
 			layers := [2]*layer{c.layerOf(2, 1), c.layerOf(1, 3)}
@@ -194,7 +194,7 @@ func TestTwoStepsWorkInEveryInterleaving(t *testing.T) {
 
 // The suite builds its expectations from the reference's parts. This ties them to its whole layer.
 func TestAStepGivesWhatTheReferenceLayerGives(t *testing.T) {
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		c := start(t, b, ep.Config{Experts: 7, TopK: 4, Hidden: 200, MaxTokens: 5, Wire: ep.FP8, Combine: ep.Local}, 3)
 		l := c.layerOf(5, 0, 3)
 		c.each(func(r *rank) {
@@ -211,7 +211,7 @@ func TestAStepGivesWhatTheReferenceLayerGives(t *testing.T) {
 }
 
 func TestSixtyFourRanksTakeStepsInOneProcess(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/copy"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/copy"}, func(t *testing.T, b backend) {
 		if raced || short() && b.name == "cpu/copy" {
 			t.Skip("2,016 connections take a while")
 		}
@@ -220,7 +220,7 @@ func TestSixtyFourRanksTakeStepsInOneProcess(t *testing.T) {
 }
 
 func TestARankHoldsThousandsOfExperts(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		start(t, b, ep.Config{Experts: 8300, TopK: 8, Hidden: 8, MaxTokens: 20, Alignment: 2}, 2).rounds(1)
 	})
 }
@@ -230,7 +230,7 @@ func TestLargeStepsAreRight(t *testing.T) {
 	if short() {
 		t.Skip("the reference takes a while")
 	}
-	onBeds(t, mainBeds, func(t *testing.T, b bed) {
+	onBackends(t, mainBackends, func(t *testing.T, b backend) {
 		if b.onGPU() && simulated {
 			t.Skip("too slow on the simulator")
 		}

@@ -28,16 +28,16 @@ func (r *rank) pollBarrier(rest time.Duration) error {
 func TestAWaitThatIsRetriedStillTimesOut(t *testing.T) {
 	const timeout = 100 * time.Millisecond
 	for _, rest := range []time.Duration{0, 2 * timeout} {
-		c := start(t, plainBed(), small, 2)
+		c := start(t, plainBackend(), small, 2)
 		c.setTimeout(timeout)
 		c.on([]int{0}, func(r *rank) { r.requireLoss(r.pollBarrier(rest), channels.ErrTimeout, 1) })
 	}
 }
 
 // Rank 1 waits for rank 2 in another group, for longer than rank 0's timeout.
-func TestAWaitThatIsRetriedStillHearsExcuses(t *testing.T) {
+func TestAWaitThatIsRetriedStillHearsThatThePeerIsBlocked(t *testing.T) {
 	const timeout = 500 * time.Millisecond
-	c := start(t, plainBed(), small, 3)
+	c := start(t, plainBackend(), small, 3)
 	c.on([]int{0, 1}, func(r *rank) { require.NoError(r, r.group.Mask(2)) })
 	require.NoError(t, c.ranks[0].mesh.SetTimeout(timeout))
 	c.each(func(r *rank) {

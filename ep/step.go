@@ -175,7 +175,7 @@ func (s Step) SetOut(outputs Tensor) error {
 	if a.Outputs, err = outputs.check(s.group.inner.Engine, "outputs", out.dtype, out.shape[:out.dims]...); err != nil {
 		return badInput(err)
 	}
-	return wrap(combine.Adopt(s.group.inner, a.Step))
+	return wrap(combine.CopyOutputs(s.group.inner, a.Step))
 }
 
 // SendCombine is the half of Combine that waits for nobody. After it, Out must not be written,

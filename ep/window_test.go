@@ -13,7 +13,7 @@ import (
 )
 
 // startWithGlass starts two ranks, of which rank 1 is on the CPU that it returns.
-func startWithGlass(t *testing.T, b bed, config ep.Config) (*cluster, *glassCPU) {
+func startWithGlass(t *testing.T, b backend, config ep.Config) (*cluster, *glassCPU) {
 	c, glass := newCluster(t, b, config, 2), &glassCPU{before: func(half) {}}
 	c.prepare = func(r *rank, _ *channels.Config, config *ep.Config) {
 		if r.number == 1 {
@@ -25,7 +25,7 @@ func startWithGlass(t *testing.T, b bed, config ep.Config) (*cluster, *glassCPU)
 }
 
 func TestARankThatIsOvertakenWhileReadingReportsIt(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "cpu/shm", "mixed/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "cpu/shm", "mixed/inproc"}, func(t *testing.T, b backend) {
 		for _, mode := range []ep.CombineMode{ep.Exact, ep.Local} {
 			for _, held := range []half{receiveDispatch, receiveCombine} {
 				t.Run(fmt.Sprintf("%v/half %d", mode, held), func(t *testing.T) {
@@ -62,7 +62,7 @@ func TestARankThatIsOvertakenWhileReadingReportsIt(t *testing.T) {
 }
 
 func TestACorruptOutboxHarmsNoOtherRanksRows(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{{Alignment: 2}, {Layout: ep.Batched, Combine: ep.Local}} {
 			config.Experts, config.TopK, config.Hidden, config.MaxTokens, config.Wire = 4, 5, 16, 4, ep.FP8
 			c, glass := startWithGlass(t, b, config)
@@ -112,7 +112,7 @@ func TestACorruptOutboxHarmsNoOtherRanksRows(t *testing.T) {
 }
 
 func TestRowNumbersOutOfRangeAreLostSlots(t *testing.T) {
-	onBeds(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b bed) {
+	onBackends(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b backend) {
 		c, glass := startWithGlass(t, b, small)
 		for _, row := range []int32{-1, -1 << 31, int32(glass.Layout.Capacity), 1<<31 - 1} {
 			l := fanned(c)

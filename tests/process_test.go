@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// patience bounds every process and every wait.
-const patience = 2 * time.Minute
+// testTimeout bounds every process and every wait.
+const testTimeout = 2 * time.Minute
 
 // transports lists those between processes.
 var transports = []string{"shm", "tcp", "rma"}
@@ -57,7 +57,7 @@ type process struct {
 }
 
 func prepare(t *testing.T, program string, arguments []string, env ...string) *process {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testTimeout)
 	t.Cleanup(cancel)
 	p := &process{Cmd: exec.CommandContext(ctx, program, arguments...), t: t, tmp: t.TempDir(), ended: make(chan struct{})}
 	inherited := slices.DeleteFunc(os.Environ(), func(v string) bool { // from a launcher that runs the tests
@@ -121,7 +121,7 @@ func (p *process) fails(status int, words ...string) {
 // awaitLog waits until the standard error has the text so many times.
 func (p *process) awaitLog(text string, times int) {
 	p.t.Helper()
-	for deadline := time.After(patience / 4); strings.Count(p.stderr.String(), text) < times; {
+	for deadline := time.After(testTimeout / 4); strings.Count(p.stderr.String(), text) < times; {
 		select {
 		case <-deadline:
 			require.FailNow(p.t, "never logged "+text, "%v\n%s", p.Args, &p.stderr)

@@ -91,12 +91,12 @@ func (inbox) Close() {}
 
 func (c *channel) OpenInbox(r link.Region) (link.Inbox, error) { return inbox{r}, nil }
 
-func (c *channel) OpenOutlet(descriptor []byte) (link.Outlet, error) {
+func (c *channel) OpenSender(descriptor []byte) (link.Sender, error) {
 	r, err := c.driver.network.hold(descriptor)
 	if err != nil {
 		return nil, err
 	}
-	return &outlet{c, r}, nil
+	return &sender{c, r}, nil
 }
 
 func (c *channel) ChannelBytes() []uint64 { return []uint64{c.sent.Load()} }
@@ -107,12 +107,12 @@ func (c *channel) Close() {
 	c.broken = true
 }
 
-type outlet struct {
+type sender struct {
 	channel *channel
 	inbox   *region
 }
 
-func (o *outlet) Send(source link.Region, spans []link.Span, signal int, value uint64) {
+func (o *sender) Send(source link.Region, spans []link.Span, signal int, value uint64) {
 	c := o.channel
 	c.sending.Lock()
 	defer c.sending.Unlock()
@@ -134,5 +134,5 @@ func (o *outlet) Send(source link.Region, spans []link.Span, signal int, value u
 	}
 }
 
-func (o *outlet) Idle() bool { return true }
-func (o *outlet) Close()     { o.inbox.Close() }
+func (o *sender) Idle() bool { return true }
+func (o *sender) Close()     { o.inbox.Close() }

@@ -64,7 +64,7 @@ func (d *driver) Dial(ctx context.Context, address string) (net.Conn, error) {
 	return nil, err
 }
 
-func (d *driver) Card() []byte { return nil }
+func (d *driver) WorkerAddress() []byte { return nil }
 
 func (d *driver) Connect(_ context.Context, rank int, _ []byte, _ func(error)) (link.Link, error) {
 	return &channel{driver: d, peer: rank}, nil

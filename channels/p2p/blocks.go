@@ -45,7 +45,7 @@ func (e *Endpoint) postBlocks(t Transfer, reads bool) *Request {
 	r := e.newRequest()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	l, err := e.laneTo(t.Rank)
+	l, err := e.connTo(t.Rank)
 	if err != nil {
 		return r.finish(0, err)
 	}
@@ -66,7 +66,7 @@ func (e *Endpoint) postBlocks(t Transfer, reads bool) *Request {
 	return r
 }
 
-func (l *lane) resolveBlocks(t Transfer, reads bool) (local, remote extents, err error) {
+func (l *conn) resolveBlocks(t Transfer, reads bool) (local, remote extents, err error) {
 	switch {
 	case len(t.Blocks) > maxBlocks:
 		return nil, nil, badInput("the transfer has %d blocks but the limit is %d: split it", len(t.Blocks), maxBlocks)
@@ -85,7 +85,7 @@ func (l *lane) resolveBlocks(t Transfer, reads bool) (local, remote extents, err
 			err = badInput("its Remote is on rank %d but the transfer's Rank is %d", d.rank, t.Rank)
 		case theirs != nil && theirs.id == d.id:
 		case d.allocated && (!reads || l.maps()):
-			theirs = l.borrow(d)
+			theirs = l.importMemory(d)
 		default:
 			theirs = &memory{id: d.id, owner: d.rank, size: d.size}
 		}
@@ -101,7 +101,7 @@ func (l *lane) resolveBlocks(t Transfer, reads bool) (local, remote extents, err
 }
 
 // copyAsCaller does a whole job on mapped memory, without the endpoint's lock for the length of the copy.
-func (l *lane) copyAsCaller(j *job) error {
+func (l *conn) copyAsCaller(j *job) error {
 	e, to, from := l.endpoint, j.remote, j.local
 	if j.reads {
 		to, from = from, to
@@ -123,14 +123,14 @@ func (e *Endpoint) awaitCallersCopies() {
 }
 
 // fetch has the peer send what is left of a read.
-func (l *lane) fetch(j *job) {
+func (l *conn) fetch(j *job) {
 	s := l.newSink(j.request, j.local)
 	s.size, s.notification, l.due[s] = j.size-j.left, j.notification, true
 	l.post(&frame{kind: frameFetch, sink: s.id, from: j.remote.places()})
 	l.endpoint.wake()
 }
 
-func (l *lane) takeFetch(f *frame) {
+func (l *conn) takeFetch(f *frame) {
 	from, err := locate(f.from, l.endpoint.regions, l.endpoint.rank)
 	j := newJob(nil, from)
 	j.sink = f.sink
@@ -171,7 +171,7 @@ func (e *Endpoint) takeNotification(rank int) (n Notification, more <-chan struc
 		return n, nil, errClosed
 	}
 	if rank != AnyRank {
-		if _, err = e.laneTo(rank); err != nil {
+		if _, err = e.connTo(rank); err != nil {
 			e.takeMail() // the rank's last words are there by now
 			e.wake()
 		}

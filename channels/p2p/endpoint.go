@@ -40,9 +40,9 @@ type Endpoint struct {
 	stopped   chan struct{} // closed when run has returned
 	driving   atomic.Bool   // the transport's first worker has been taken from its thread
 
-	mailMu     sync.Mutex
-	mail       []letter
-	mailClosed bool
+	pendingMu     sync.Mutex
+	pending       []pendingFrame
+	pendingClosed bool
 
 	copying sync.RWMutex // read-locked by callers while they copy without mu
 
@@ -53,8 +53,8 @@ type Endpoint struct {
 	regions       map[uint64]*memory
 	allocations   []*memory
 	released      []*memory // but not yet freed
-	byPeer        map[*mesh.Peer]*lane
-	lanes         []*lane // that are not closed
+	byPeer        map[*mesh.Peer]*conn
+	conns         []*conn // that are not closed
 	spans         []link.Span
 	notifications []Notification
 	news          chan struct{}
@@ -82,10 +82,10 @@ func Open(on *channels.Mesh, config Config) (*Endpoint, error) {
 	e := &Endpoint{
 		mesh: (*mesh.Mesh)(on), rank: on.Rank(), headBytes: headBytes(on.MaxRanks()),
 		woken: make(chan struct{}, 1), stopped: make(chan struct{}), news: make(chan struct{}),
-		copiers: map[Device]device.Copier{}, regions: map[uint64]*memory{}, byPeer: map[*mesh.Peer]*lane{},
+		copiers: map[Device]device.Copier{}, regions: map[uint64]*memory{}, byPeer: map[*mesh.Peer]*conn{},
 		relays: map[*relay]context.CancelCauseFunc{},
 		// A random start keeps the descriptors and signals of a rank's earlier incarnation from passing for ours.
-		lastID: grantReleased + rand.Uint64N(1<<60),
+		lastID: leaseReleased + rand.Uint64N(1<<60),
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -136,7 +136,7 @@ func (e *Endpoint) Close() error {
 	first := !e.closing
 	if first {
 		e.closing, e.closeBy = true, mesh.Now()+mesh.Linger
-		for _, l := range e.lanes {
+		for _, l := range e.conns {
 			l.ending = cmp.Or(l.ending, errClosed)
 		}
 		for _, cancel := range e.relays {
@@ -155,19 +155,19 @@ func (e *Endpoint) Close() error {
 // finishClosing frees everything, and reports that it has, once the peers have answered or time is up.
 func (e *Endpoint) finishClosing() bool {
 	// A broadcast's caller may still be reading its bucket.
-	if len(e.relays) > 0 || len(e.lanes) > 0 && mesh.Now() < e.closeBy {
+	if len(e.relays) > 0 || len(e.conns) > 0 && mesh.Now() < e.closeBy {
 		return false
 	}
-	for _, l := range e.lanes {
+	for _, l := range e.conns {
 		if l.sending() {
 			l.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d did not take what was sent before closing", l.rank))
 		}
 		l.windDown()
 		l.close()
 	}
-	e.mailMu.Lock()
-	e.lanes, e.mailClosed = nil, true
-	e.mailMu.Unlock()
+	e.pendingMu.Lock()
+	e.conns, e.pendingClosed = nil, true
+	e.pendingMu.Unlock()
 	e.takeMail()
 	e.closeErr = e.freeAll()
 	return true

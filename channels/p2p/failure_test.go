@@ -94,7 +94,7 @@ func survive(t *testing.T, ranks []*p2p.Endpoint, kind string, strike func(), wa
 		finish(t, queue[0])
 		strike()
 		var err error
-		for deadline := time.Now().Add(patience); err == nil && time.Now().Before(deadline); queue = append(queue[1:], post()) {
+		for deadline := time.Now().Add(testTimeout); err == nil && time.Now().Before(deadline); queue = append(queue[1:], post()) {
 			err = wait(t, queue[0])
 		}
 		require.ErrorIs(t, err, want)
@@ -157,7 +157,7 @@ func TestARankThatStartsAgainHasNoneOfItsRegions(t *testing.T) {
 	e, err := p2p.Open(mesh, p2p.Config{})
 	require.NoError(t, err)
 	fresh := newRegion(t, e, 8, true)
-	require.Eventually(t, func() bool { return len(j.meshes[0].Peers()) == 1 }, patience, time.Millisecond)
+	require.Eventually(t, func() bool { return len(j.meshes[0].Peers()) == 1 }, testTimeout, time.Millisecond)
 	assert.ErrorIs(t, wait(t, j.ranks[0].Write(whole(data, old))), p2p.ErrReleased)
 	assert.True(t, isZero(fresh.Bytes()))
 	finish(t, j.ranks[0].Write(whole(data, fresh.Descriptor())))

@@ -27,8 +27,8 @@ const (
 	frameClear // write chunk to the ranges in to
 	frameAck   // chunk has arrived, or failed with err
 
-	frameAsk    // lend me region
-	frameLend   // region has size bytes, and body and inbox describe it to the link
+	frameAsk    // export me region
+	frameExport // region has size bytes, and body and inbox describe it to the link
 	frameRevoke // region is released
 	frameReturn // I have let go of region
 

@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	mib      = 1 << 20
-	patience = time.Minute
+	mib         = 1 << 20
+	testTimeout = time.Minute
 )
 
 type way struct {
@@ -86,7 +86,7 @@ func eachWay(t *testing.T, ranks int, test func(*testing.T, *job)) {
 
 // wait fails the test if a request hangs.
 func wait(t require.TestingT, r *p2p.Request) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testTimeout)
 	defer cancel()
 	err := r.Wait(ctx)
 	require.NotErrorIs(t, err, context.DeadlineExceeded)

@@ -48,22 +48,22 @@ func (q queues[T]) set(t tag, items []T) {
 // rank's nth receive from here with that tag, whichever is posted first.
 // Nothing is buffered, so the request is done only when the message has been received.
 func (e *Endpoint) Isend(rank int, tag uint64, message Buffer) *Request {
-	return e.postMessage(rank, userTag(tag), message, (*lane).isend)
+	return e.postMessage(rank, userTag(tag), message, (*conn).isend)
 }
 
 // Irecv posts a buffer for a message from a rank. A shorter message fills the start of the buffer, and
 // [Request.Size] gives its length. A longer one is not sent, and both ranks get [ErrTooLarge].
 func (e *Endpoint) Irecv(rank int, tag uint64, buffer Buffer) *Request {
-	return e.postMessage(rank, userTag(tag), buffer, (*lane).irecv)
+	return e.postMessage(rank, userTag(tag), buffer, (*conn).irecv)
 }
 
 func userTag(number uint64) tag { return tag{number: number} }
 
-func (e *Endpoint) postMessage(rank int, t tag, buffer Buffer, post func(*lane, *Request, tag, extents)) *Request {
+func (e *Endpoint) postMessage(rank int, t tag, buffer Buffer, post func(*conn, *Request, tag, extents)) *Request {
 	r := e.newRequest()
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	l, err := e.laneTo(rank)
+	l, err := e.connTo(rank)
 	if err != nil {
 		return r.finish(0, err)
 	}
@@ -75,7 +75,7 @@ func (e *Endpoint) postMessage(rank int, t tag, buffer Buffer, post func(*lane, 
 	return r
 }
 
-func (l *lane) isend(r *Request, t tag, message extents) {
+func (l *conn) isend(r *Request, t tag, message extents) {
 	j := newJob(r, message)
 	if a, found := l.announced.pop(t); found {
 		l.match(j, t, a)
@@ -90,7 +90,7 @@ func (l *lane) isend(r *Request, t tag, message extents) {
 
 // irecv holds its announcement back until the peer has an endpoint, so that canceling needs no answer
 // from a rank that cannot give one.
-func (l *lane) irecv(r *Request, t tag, buffer extents) {
+func (l *conn) irecv(r *Request, t tag, buffer extents) {
 	s := l.newSink(r, buffer)
 	s.tag = t
 	if l.heard {
@@ -100,11 +100,11 @@ func (l *lane) irecv(r *Request, t tag, buffer extents) {
 	}
 }
 
-func (l *lane) announce(s *sink) {
+func (l *conn) announce(s *sink) {
 	l.post(&frame{kind: frameAnnounce, sink: s.id, tag: s.tag, size: s.room})
 }
 
-func (l *lane) takeAnnouncement(f *frame) {
+func (l *conn) takeAnnouncement(f *frame) {
 	a := announcement{f.sink, f.size}
 	if j, found := l.unmatched.pop(f.tag); found {
 		l.match(j, f.tag, a)
@@ -113,7 +113,7 @@ func (l *lane) takeAnnouncement(f *frame) {
 	}
 }
 
-func (l *lane) match(j *job, t tag, a announcement) {
+func (l *conn) match(j *job, t tag, a announcement) {
 	j.sink = a.sink
 	l.start(j)
 	if j.size > a.capacity {
@@ -123,7 +123,7 @@ func (l *lane) match(j *job, t tag, a announcement) {
 }
 
 // takeWithdrawal needs no answer if the last chunk is on its way: that ends the sink.
-func (l *lane) takeWithdrawal(f *frame) {
+func (l *conn) takeWithdrawal(f *frame) {
 	if l.announced.remove(f.tag, func(a announcement) bool { return a.sink == f.sink }) {
 		l.post(&frame{kind: frameAbort, sink: f.sink, err: f.err})
 	} else if j := l.feeding[f.sink]; j != nil {

@@ -184,7 +184,7 @@ func TestAnUnmatchedMessageOutlastsTheTimeoutAndTheContext(t *testing.T) {
 	require.NoError(t, err)
 	require.False(t, done)
 
-	require.NoError(t, j.meshes[0].SetTimeout(patience))
+	require.NoError(t, j.meshes[0].SetTimeout(testTimeout))
 	late, err := p2p.Open(j.meshes[1], p2p.Config{})
 	require.NoError(t, err)
 	finish(t, late.Isend(0, 0, p2p.Host([]byte("hi"))), receive)

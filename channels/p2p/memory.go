@@ -18,7 +18,7 @@ type memory struct {
 	id        uint64 // of a region; no other in the job has it
 	owner     int
 	size      int
-	allocated bool  // by the mesh, so that it can be lent
+	allocated bool  // by the mesh, so that it can be exported
 	dead      error // why it must not be used any more
 	uses      int   // chunks on their way to or from it, which keep it in being
 
@@ -29,26 +29,26 @@ type memory struct {
 
 	// Of this rank's allocated memory.
 	allocation link.Region
-	loans      map[*lane]link.Inbox
+	exports    map[*conn]link.Inbox
 
 	// Of a peer's allocated memory.
 	awaited bool // it has been asked for
 	mapping link.Mapping
-	grant   *atomic.Uint64 // in the mapping
-	granted uint64
+	lease   *atomic.Uint64 // in the mapping
+	leased  uint64
 	inbox   []byte
-	outlet  link.Outlet
+	sender  link.Sender
 }
 
 // check says why the memory must not be used. Called after a copy, it says whether that counts.
 func (m *memory) check() error {
-	if m.dead != nil || m.grant == nil {
+	if m.dead != nil || m.lease == nil {
 		return m.dead
 	}
-	switch m.grant.Load() {
-	case m.granted:
+	switch m.lease.Load() {
+	case m.leased:
 		return nil
-	case grantReleased:
+	case leaseReleased:
 		return releasedBy(m.owner)
 	}
 	return mesh.Explain(mesh.ErrGone, "rank %d has closed, or given up on this rank", m.owner)

@@ -8,26 +8,26 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh"
 )
 
-// letter is a frame that has not been dealt with. The frame is nil if it could not be read.
-type letter struct {
+// pendingFrame is a frame that has not been dealt with. The frame is nil if it could not be read.
+type pendingFrame struct {
 	from  *mesh.Peer
 	frame *frame
 }
 
 // deliver runs on a peer's reader, so it does not wait for the endpoint's lock.
 func (e *Endpoint) deliver(from *mesh.Peer, f *frame) {
-	e.mailMu.Lock()
-	defer e.mailMu.Unlock()
-	if e.mailClosed {
-		turnAway(letter{from, f})
+	e.pendingMu.Lock()
+	defer e.pendingMu.Unlock()
+	if e.pendingClosed {
+		turnAway(pendingFrame{from, f})
 		return
 	}
-	e.mail = append(e.mail, letter{from, f})
+	e.pending = append(e.pending, pendingFrame{from, f})
 	e.wake()
 }
 
 // turnAway answers for an endpoint that has closed.
-func turnAway(l letter) {
+func turnAway(l pendingFrame) {
 	if l.from != nil && l.frame != nil && l.frame.kind == frameHello {
 		l.from.Send(topic, (&frame{kind: frameBye}).encode())
 	}
@@ -41,18 +41,18 @@ func (e *Endpoint) wake() {
 }
 
 func (e *Endpoint) takeMail() (found bool) {
-	e.mailMu.Lock()
-	mail := e.mail
-	e.mail = nil
-	e.mailMu.Unlock()
-	for _, m := range mail {
+	e.pendingMu.Lock()
+	pending := e.pending
+	e.pending = nil
+	e.pendingMu.Unlock()
+	for _, m := range pending {
 		if e.closing && e.byPeer[m.from] == nil {
 			turnAway(m)
 		} else {
-			e.laneOf(m.from).take(m.frame)
+			e.connOf(m.from).take(m.frame)
 		}
 	}
-	return len(mail) > 0
+	return len(pending) > 0
 }
 
 // outlook is what a turn has found.
@@ -62,15 +62,15 @@ type outlook struct {
 	judging bool
 }
 
-// turn gives every lane one step, so that a long transfer holds up neither other peers nor callers.
+// turn gives every conn one step, so that a long transfer holds up neither other peers nor callers.
 func (e *Endpoint) turn() (o outlook) {
 	// A peer's failure counts only once all that it sent before has been read.
-	for _, l := range e.lanes {
+	for _, l := range e.conns {
 		l.failure = l.peerErr()
 	}
 	o.moved = e.takeMail()
 	now := mesh.Now()
-	e.lanes = slices.DeleteFunc(e.lanes, func(l *lane) bool {
+	e.conns = slices.DeleteFunc(e.conns, func(l *conn) bool {
 		if l.ending = cmp.Or(l.ending, l.failure); l.ending == nil {
 			if l.collect() {
 				l.moved, o.moved = now, true
@@ -87,10 +87,10 @@ func (e *Endpoint) turn() (o outlook) {
 		o.judging = l.judge(now) || o.judging
 		return false
 	})
-	if n := len(e.lanes); n > 1 && o.moved { // the first lane has the first pick of the pool
-		first := e.lanes[0]
-		copy(e.lanes, e.lanes[1:])
-		e.lanes[n-1] = first
+	if n := len(e.conns); n > 1 && o.moved { // the first connection has the first pick of the pool
+		first := e.conns[0]
+		copy(e.conns, e.conns[1:])
+		e.conns[n-1] = first
 	}
 	e.freeReleased()
 	return o

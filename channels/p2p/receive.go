@@ -30,7 +30,7 @@ type arrival struct {
 	staged  bool
 }
 
-func (l *lane) newSink(r *Request, to extents) *sink {
+func (l *conn) newSink(r *Request, to extents) *sink {
 	s := &sink{id: l.endpoint.newID(), request: r, to: to, room: to.total()}
 	l.sinks[s.id] = s
 	r.cancel = func() { l.withdraw(s, canceledBy(l.endpoint.rank)) }
@@ -38,7 +38,7 @@ func (l *lane) newSink(r *Request, to extents) *sink {
 }
 
 // withdraw leaves it to the peer to end the sink, so that both ranks see the same outcome.
-func (l *lane) withdraw(s *sink, why error) {
+func (l *conn) withdraw(s *sink, why error) {
 	if i := slices.Index(l.unannounced, s); i >= 0 {
 		l.unannounced = slices.Delete(l.unannounced, i, i+1)
 		l.endSink(s, why)
@@ -49,7 +49,7 @@ func (l *lane) withdraw(s *sink, why error) {
 }
 
 // endSink notes that no more chunks will come, and completes the sink if none is outstanding.
-func (l *lane) endSink(s *sink, err error) {
+func (l *conn) endSink(s *sink, err error) {
 	if s.ended, s.err = true, cmp.Or(s.err, err); s.arrivals == 0 {
 		delete(l.sinks, s.id)
 		delete(l.due, s)
@@ -57,7 +57,7 @@ func (l *lane) endSink(s *sink, err error) {
 	}
 }
 
-func (l *lane) takeOffer(f *frame) {
+func (l *conn) takeOffer(f *frame) {
 	e, a := l.endpoint, &arrival{number: f.chunk, sink: l.sinks[f.sink]}
 	var err error
 	if f.sink == 0 {
@@ -69,12 +69,12 @@ func (l *lane) takeOffer(f *frame) {
 		l.refuse("a chunk that was not asked for")
 		return
 	}
-	from, unknown := locate(f.from, l.borrowed, l.rank)
+	from, unknown := locate(f.from, l.imported, l.rank)
 
 	switch {
 	case f.size > chunkBytes || err == nil && a.to.total() != f.size || f.sent && !a.to.inOneAllocation(),
 		unknown != nil || len(from) > 0 && from.total() != f.size:
-		l.cleared = append(l.cleared, a) // so that it ends with the lane
+		l.cleared = append(l.cleared, a) // so that it ends with the conn
 		l.refuse("a chunk whose ranges do not fit")
 	case f.sent:
 		l.expect(a, a.to)
@@ -91,7 +91,7 @@ func (l *lane) takeOffer(f *frame) {
 
 // clear tells the peer where to write its oldest offer, and reports whether it could. It writes straight
 // to the caller's memory only if its writes can be stopped should it fail.
-func (l *lane) clear() bool {
+func (l *conn) clear() bool {
 	if len(l.offered) == 0 {
 		return false
 	}
@@ -106,7 +106,7 @@ func (l *lane) clear() bool {
 	l.offered = slices.Delete(l.offered, 0, 1)
 	err := a.to.check()
 	if err == nil {
-		err = l.lend(landing[0].memory)
+		err = l.export(landing[0].memory)
 	}
 	if err != nil {
 		if a.staged {
@@ -120,13 +120,13 @@ func (l *lane) clear() bool {
 	return true
 }
 
-func (l *lane) expect(a *arrival, landing extents) {
+func (l *conn) expect(a *arrival, landing extents) {
 	a.landing, l.cleared = landing, append(l.cleared, a)
 	landing.use(1)
 }
 
 // collect acknowledges the chunks whose signals have come, and reports whether there were any.
-func (l *lane) collect() bool {
+func (l *conn) collect() bool {
 	e, before := l.endpoint, len(l.cleared)
 	l.cleared = slices.DeleteFunc(l.cleared, func(a *arrival) bool {
 		if e.word(a.landing[0].allocation, l.rank, int(a.number%window)).Load() != a.number {
@@ -144,7 +144,7 @@ func (l *lane) collect() bool {
 	return len(l.cleared) < before
 }
 
-func (l *lane) acknowledge(a *arrival, err error) {
+func (l *conn) acknowledge(a *arrival, err error) {
 	s := a.sink
 	if s != nil {
 		s.err, s.arrivals = cmp.Or(s.err, err), s.arrivals-1
@@ -156,7 +156,7 @@ func (l *lane) acknowledge(a *arrival, err error) {
 }
 
 // abandon gives up an arrival from a peer that has been shut out as far as can be.
-func (l *lane) abandon(a *arrival, why error) {
+func (l *conn) abandon(a *arrival, why error) {
 	a.landing.use(-1)
 	if a.staged && l.gated() {
 		l.endpoint.pool.give(a.landing, false)

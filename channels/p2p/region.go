@@ -48,7 +48,7 @@ func (e *Endpoint) allocate(bytes int) (*memory, error) {
 	}
 	m := &memory{
 		id: e.newID(), owner: e.rank, size: bytes, allocated: true, allocation: allocation,
-		host: allocation.Bytes()[e.headBytes:][:bytes:bytes], loans: map[*lane]link.Inbox{},
+		host: allocation.Bytes()[e.headBytes:][:bytes:bytes], exports: map[*conn]link.Inbox{},
 	}
 	e.regions[m.id], e.allocations = m, append(e.allocations, m)
 	return m, nil
@@ -103,8 +103,8 @@ func (e *Endpoint) release(m *memory) {
 	}
 	m.dead = releasedBy(e.rank)
 	e.awaitCallersCopies()
-	for l := range m.loans {
-		e.word(m.allocation, l.rank, grantWord).Store(grantReleased)
+	for l := range m.exports {
+		e.word(m.allocation, l.rank, leaseWord).Store(leaseReleased)
 		l.post(&frame{kind: frameRevoke, region: m.id})
 	}
 	e.released = append(e.released, m)
@@ -114,7 +114,7 @@ func (e *Endpoint) release(m *memory) {
 // freeReleased frees the released regions that nothing holds any more.
 func (e *Endpoint) freeReleased() {
 	e.released = slices.DeleteFunc(e.released, func(m *memory) bool {
-		if m.uses > 0 || len(m.loans) > 0 {
+		if m.uses > 0 || len(m.exports) > 0 {
 			return false
 		}
 		delete(e.regions, m.id)

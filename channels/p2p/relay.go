@@ -17,7 +17,7 @@ const (
 	minBucketBytes     = 4 << 10
 )
 
-// broadcasts is what a lane knows of the broadcasts that both of its ranks are in. Each pair of ranks
+// broadcasts is what a conn knows of the broadcasts that both of its ranks are in. Each pair of ranks
 // counts its calls on a ring, so that nothing of a failed one can pass for part of its retry.
 type broadcasts struct {
 	calls   map[uint64]uint64
@@ -53,7 +53,7 @@ func (b *broadcasts) cease(t tag, why error) {
 
 // member is another rank of a broadcast.
 type member struct {
-	lane *lane
+	conn *conn
 	peer *mesh.Peer
 	rank int
 	tag  tag
@@ -126,7 +126,7 @@ func (r *relay) join(ring Ring, cancel context.CancelCauseFunc) (err error) {
 		if i == position {
 			continue
 		}
-		l, failure := e.laneTo(rank)
+		l, failure := e.connTo(rank)
 		if err = cmp.Or(err, failure); failure != nil {
 			continue
 		}
@@ -155,12 +155,12 @@ func (r *relay) bucket(i int) []byte {
 
 func (r *relay) forward(i, used int) {
 	if r.next != nil {
-		r.sends[i] = r.endpoint.postMessage(r.next.rank, r.next.tag, Host(r.bucket(i)[:used]), (*lane).isend)
+		r.sends[i] = r.endpoint.postMessage(r.next.rank, r.next.tag, Host(r.bucket(i)[:used]), (*conn).isend)
 	}
 }
 
 func (r *relay) receive(i int) {
-	r.receiving = r.endpoint.postMessage(r.previous.rank, r.previous.tag, Host(r.bucket(i)), (*lane).irecv)
+	r.receiving = r.endpoint.postMessage(r.previous.rank, r.previous.tag, Host(r.bucket(i)), (*conn).irecv)
 }
 
 // confirm passes the news that all is taken from the ring's last rank back to its first.
@@ -169,26 +169,26 @@ func (r *relay) confirm() error {
 		return err
 	}
 	if m := r.next; m != nil {
-		r.receiving = r.endpoint.postMessage(m.rank, m.tag, Buffer{}, (*lane).irecv)
+		r.receiving = r.endpoint.postMessage(m.rank, m.tag, Buffer{}, (*conn).irecv)
 		if err := r.wait(r.receiving, m); err != nil {
 			return err
 		}
 	}
 	if m := r.previous; m != nil {
-		r.sends[0] = r.endpoint.postMessage(m.rank, m.tag, Buffer{}, (*lane).isend)
+		r.sends[0] = r.endpoint.postMessage(m.rank, m.tag, Buffer{}, (*conn).isend)
 		return r.wait(r.sends[0], m)
 	}
 	return nil
 }
 
-// wait keeps a vigil of its own, since in a broadcast even an unmatched message is overdue.
+// wait keeps a watchdog of its own, since in a broadcast even an unmatched message is overdue.
 func (r *relay) wait(request *Request, m *member) error {
 	if request == nil || r.ctx.Err() != nil {
 		return context.Cause(r.ctx)
 	}
-	var vigil mesh.Vigil
-	vigil.Begin(m.peer)
-	defer vigil.End()
+	var watchdog mesh.Watchdog
+	watchdog.Begin(m.peer)
+	defer watchdog.End()
 	tick := time.NewTicker(r.endpoint.mesh.CheckInterval())
 	defer tick.Stop()
 	for {
@@ -208,7 +208,7 @@ func (r *relay) wait(request *Request, m *member) error {
 		case <-r.ctx.Done():
 			return context.Cause(r.ctx)
 		case <-tick.C:
-			vigil.Check()
+			watchdog.Check()
 		}
 	}
 }
@@ -219,9 +219,9 @@ func (r *relay) leave(failure error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, m := range r.members {
-		delete(m.lane.broadcasts.running, m.tag)
+		delete(m.conn.broadcasts.running, m.tag)
 		if failure != nil {
-			m.lane.post(&frame{kind: frameCease, tag: m.tag, err: blame(e.rank, failure)})
+			m.conn.post(&frame{kind: frameCease, tag: m.tag, err: blame(e.rank, failure)})
 		}
 	}
 	for _, request := range []*Request{r.sends[0], r.sends[1], r.receiving} {

@@ -43,7 +43,7 @@ func newJob(r *Request, local extents) *job {
 	return &job{request: r, local: local, size: size, left: size, staged: !local.all(isAllocated)}
 }
 
-func (l *lane) start(j *job) {
+func (l *conn) start(j *job) {
 	l.jobs = append(l.jobs, j)
 	if j.sink != 0 {
 		l.feeding[j.sink] = j
@@ -55,7 +55,7 @@ func (l *lane) start(j *job) {
 }
 
 // stop ends a job early, unless its last chunk is on its way.
-func (l *lane) stop(j *job, why error) {
+func (l *conn) stop(j *job, why error) {
 	if j.issued {
 		return
 	}
@@ -67,7 +67,7 @@ func (l *lane) stop(j *job, why error) {
 }
 
 // conclude ends a job if nothing of it is left.
-func (l *lane) conclude(j *job) {
+func (l *conn) conclude(j *job) {
 	if !j.issued || j.flights > 0 {
 		return
 	}
@@ -75,7 +75,7 @@ func (l *lane) conclude(j *job) {
 	l.complete(j.request, j.size, j.notification, j.err)
 }
 
-func (l *lane) complete(r *Request, size int, notification []byte, err error) {
+func (l *conn) complete(r *Request, size int, notification []byte, err error) {
 	if err == nil && notification != nil {
 		l.post(&frame{kind: frameNotify, body: notification})
 	}
@@ -85,7 +85,7 @@ func (l *lane) complete(r *Request, size int, notification []byte, err error) {
 }
 
 // issue starts the next chunk of the oldest job, and reports whether it could.
-func (l *lane) issue() bool {
+func (l *conn) issue() bool {
 	for len(l.jobs) > 0 && l.jobs[0].issued {
 		l.jobs[0], l.jobs = nil, l.jobs[1:]
 	}
@@ -124,7 +124,7 @@ func sameWay(xs extents, n int) (run int) {
 	return min(run, n)
 }
 
-func (l *lane) copyMapped(j *job, n int) {
+func (l *conn) copyMapped(j *job, n int) {
 	to, from := j.remote.take(n), j.local.take(n)
 	if j.reads {
 		to, from = from, to
@@ -136,7 +136,7 @@ func (l *lane) copyMapped(j *job, n int) {
 }
 
 // offer starts a chunk of n bytes, if the window and the pool allow.
-func (l *lane) offer(j *job, n int) bool {
+func (l *conn) offer(j *job, n int) bool {
 	e, word := l.endpoint, slices.Index(l.flights[:], nil)
 	if word < 0 {
 		return false
@@ -161,7 +161,7 @@ func (l *lane) offer(j *job, n int) bool {
 	if !f.sent && l.maps() {
 		f.from = c.from.places()
 		for i := 0; err == nil && i < len(c.from); i++ {
-			err = l.lend(c.from[i].memory)
+			err = l.export(c.from[i].memory)
 		}
 	}
 	if f.sent && err == nil {
@@ -181,41 +181,41 @@ func (l *lane) offer(j *job, n int) bool {
 }
 
 // transmit writes a chunk over the channels to one of the peer's allocations.
-func (l *lane) transmit(c *flight, to extents) error {
+func (l *conn) transmit(c *flight, to extents) error {
 	e, target := l.endpoint, to[0].memory
-	if target.outlet == nil {
-		outlet, err := l.peer.Link.OpenOutlet(target.inbox)
+	if target.sender == nil {
+		sender, err := l.peer.Link.OpenSender(target.inbox)
 		if err != nil {
 			return cmp.Or(l.peerErr(), fmt.Errorf("rank %d cannot write to rank %d: %w", e.rank, l.rank, err))
 		}
-		target.outlet, l.outlets = outlet, append(l.outlets, outlet)
+		target.sender, l.senders = sender, append(l.senders, sender)
 	}
 	c.to = to
 	to.use(1)
 	word, source, spans := int(c.number%window), c.from[0].memory, e.spans[:0]
 	for t, f := range pairs(to, c.from) {
 		if f.memory != source {
-			target.outlet.Send(source.allocation, spans, word, 0)
+			target.sender.Send(source.allocation, spans, word, 0)
 			source, spans = f.memory, spans[:0]
 		}
 		spans = link.Append(spans, link.Span{From: e.headBytes + f.offset, To: e.headBytes - e.rank*lineBytes + t.offset, Bytes: t.bytes})
 	}
-	target.outlet.Send(source.allocation, spans, word, c.number)
+	target.sender.Send(source.allocation, spans, word, c.number)
 	e.spans = spans
 	e.driving.Store(true)
 	return nil
 }
 
-func (l *lane) flight(number uint64) *flight {
+func (l *conn) flight(number uint64) *flight {
 	if c := l.flights[number%window]; c != nil && c.number == number {
 		return c
 	}
 	return nil
 }
 
-func (l *lane) takeClearance(f *frame) {
+func (l *conn) takeClearance(f *frame) {
 	c := l.flight(f.chunk)
-	to, err := locate(f.to, l.borrowed, l.rank)
+	to, err := locate(f.to, l.imported, l.rank)
 	if c == nil || c.to != nil || err != nil || !to.inOneAllocation() || to.total() != c.from.total() {
 		l.refuse("a place that does not fit its chunk")
 	} else if err := l.transmit(c, to); err != nil {
@@ -223,7 +223,7 @@ func (l *lane) takeClearance(f *frame) {
 	}
 }
 
-func (l *lane) takeAck(f *frame) {
+func (l *conn) takeAck(f *frame) {
 	c := l.flight(f.chunk)
 	if c == nil {
 		l.refuse("an answer for an unknown chunk")
@@ -233,7 +233,7 @@ func (l *lane) takeAck(f *frame) {
 }
 
 // land ends a flight whose source is no longer being read.
-func (l *lane) land(c *flight, err error) {
+func (l *conn) land(c *flight, err error) {
 	j := c.job
 	l.flights[c.number%window] = nil
 	c.from.use(-1)

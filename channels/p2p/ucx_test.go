@@ -53,7 +53,7 @@ func join(ctx context.Context, dir, way string, rank int) (*channels.Mesh, *p2p.
 }
 
 func beVictim(dir, way, kind string) error {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*testTimeout)
 	defer cancel()
 	_, e, err := join(ctx, dir, way, victim)
 	if err != nil {

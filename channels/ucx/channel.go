@@ -39,7 +39,7 @@ type message struct {
 
 // receipt says whom to tell when a message has left.
 type receipt struct {
-	outlet  *outlet
+	sender  *sender
 	flushes *transfer // whose signal waits for this flush
 	bytes   int
 	gpu     link.GPU // that holds the source, if one does
@@ -53,7 +53,7 @@ func (ch *channel) enqueue(m *message) {
 	if ch.dead {
 		return
 	}
-	m.outlet.unsent.Add(1)
+	m.sender.unsent.Add(1)
 	if ch.head > 0 && len(ch.queue) == cap(ch.queue) {
 		ch.queue, ch.head = slices.Delete(ch.queue, 0, ch.head), 0
 	}
@@ -106,11 +106,11 @@ func (ch *channel) pump() (moved, idle bool) {
 		}
 		if status == C.UCS_OK {
 			ch.sent.Add(uint64(ch.current.bytes))
-			ch.current.outlet.left(ch, ch.current.flushes)
+			ch.current.sender.left(ch, ch.current.flushes)
 		} else {
 			ch.fail(status)
 		}
-		ch.current.outlet.unsent.Add(-1)
+		ch.current.sender.unsent.Add(-1)
 	}
 }
 
@@ -123,7 +123,7 @@ func (ch *channel) discard() {
 	ch.worker.queueMu.Lock()
 	defer ch.worker.queueMu.Unlock()
 	for _, m := range ch.queue[ch.head:] {
-		m.outlet.unsent.Add(-1)
+		m.sender.unsent.Add(-1)
 	}
 	ch.queue, ch.head, ch.dead = nil, 0, true
 }
@@ -140,7 +140,7 @@ func (ch *channel) close() {
 		C.free(unsafe.Pointer(ch.c))
 	}
 	if ch.inFlight {
-		ch.current.outlet.unsent.Add(-1)
+		ch.current.sender.unsent.Add(-1)
 	}
 	ch.c, ch.inFlight = nil, false
 	w.channels = slices.DeleteFunc(w.channels, func(other *channel) bool { return other == ch })

@@ -21,12 +21,12 @@ var errClosed = errors.New("the transport is closed")
 
 // driver is one UCP context with its workers.
 type driver struct {
-	config  Transport
-	host    host
-	context C.ucp_context_h
-	workers []*worker
-	card    []byte
-	mappers []*mapper // one for each kind of shared memory
+	config        Transport
+	host          host
+	context       C.ucp_context_h
+	workers       []*worker
+	workerAddress []byte
+	mappers       []*mapper // one for each kind of shared memory
 
 	life   sync.RWMutex // read while connecting
 	closed bool
@@ -37,8 +37,8 @@ type driver struct {
 	usedGates int
 }
 
-// card is what a peer needs in order to connect.
-type card struct {
+// workerAddress is what a peer needs in order to connect.
+type workerAddress struct {
 	Host    host
 	Workers [][]byte
 }
@@ -56,7 +56,7 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		return nil, err
 	}
 
-	ours := card{Host: d.host}
+	ours := workerAddress{Host: d.host}
 	for i := range config.Workers {
 		w, address, err := openWorker(d, i == 0)
 		if err != nil {
@@ -70,7 +70,7 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		d.Close()
 		return nil, fmt.Errorf("opening shared memory: %w", err)
 	}
-	d.card, _ = json.Marshal(ours) // it always encodes
+	d.workerAddress, _ = json.Marshal(ours) // it always encodes
 	return d, nil
 }
 
@@ -102,10 +102,10 @@ func (d *driver) Settings() []link.Setting {
 	}
 }
 
-func (d *driver) Card() []byte    { return d.card }
-func (d *driver) InProcess() bool { return false }
-func (d *driver) Poll() bool      { return d.workers[0].poll() }
-func (d *driver) Release()        { d.workers[0].release() }
+func (d *driver) WorkerAddress() []byte { return d.workerAddress }
+func (d *driver) InProcess() bool       { return false }
+func (d *driver) Poll() bool            { return d.workers[0].poll() }
+func (d *driver) Release()              { d.workers[0].release() }
 
 func (d *driver) Close() {
 	d.life.Lock()

@@ -55,13 +55,13 @@ func (w *worker) lock() {
 
 func (w *worker) enter() {
 	if len(w.onGPU) > 0 {
-		w.visit = w.onGPU[0].gpu.Enter()
+		w.saved = w.onGPU[0].gpu.Enter()
 	}
 }
 
 func (w *worker) unlock() {
 	if len(w.onGPU) > 0 {
-		w.onGPU[0].gpu.Leave(w.visit)
+		w.onGPU[0].gpu.Leave(w.saved)
 	}
 	w.mu.Unlock()
 }

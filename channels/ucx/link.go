@@ -42,7 +42,7 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 	refuse := func(why any) error {
 		return mesh.Explain(mesh.ErrMismatch, "transport %v cannot be had to rank %d: %v", way, rank, why)
 	}
-	var theirs card
+	var theirs workerAddress
 	if json.Unmarshal(packed, &theirs) != nil || len(theirs.Workers) != len(d.workers) {
 		return nil, refuse("its address cannot be read")
 	}
@@ -110,9 +110,9 @@ func (l *peerLink) WireUp(ctx context.Context) error { return l.onEachChannel(ct
 
 // onEachChannel posts a message without payload on every channel, and waits for them all.
 func (l *peerLink) onEachChannel(ctx context.Context, kind C.epm_kind) error {
-	probe := &outlet{link: l}
+	probe := &sender{link: l}
 	for _, ch := range l.channels {
-		ch.enqueue(&message{c: C.epm_message{kind: kind}, receipt: receipt{outlet: probe}})
+		ch.enqueue(&message{c: C.epm_message{kind: kind}, receipt: receipt{sender: probe}})
 		ch.worker.ring()
 	}
 	for !probe.Idle() && l.failure.Load() == nil {

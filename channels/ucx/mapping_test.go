@@ -14,7 +14,7 @@ func TestBothTheFirstAndTheLastToConnectCanMap(t *testing.T) {
 		drivers := []link.Driver{newDriver(t, Transport{Way: way}), newDriver(t, Transport{Way: way})}
 		var links []link.Link
 		for rank, d := range drivers {
-			l, err := d.Connect(t.Context(), 1-rank, drivers[1-rank].Card(), func(error) {})
+			l, err := d.Connect(t.Context(), 1-rank, drivers[1-rank].WorkerAddress(), func(error) {})
 			require.NoError(t, err)
 			t.Cleanup(l.Close)
 			links = append(links, l)
@@ -40,7 +40,7 @@ func TestMappingSurvivesReconnectingInAnyOrder(t *testing.T) {
 		var links [2]link.Link
 		for _, rank := range []int{first, 1 - first} {
 			var err error
-			links[rank], err = drivers[rank].Connect(t.Context(), 1-rank, drivers[1-rank].Card(), func(error) {})
+			links[rank], err = drivers[rank].Connect(t.Context(), 1-rank, drivers[1-rank].WorkerAddress(), func(error) {})
 			require.NoError(t, err, "round %d", round)
 		}
 		for rank, l := range links {

@@ -12,7 +12,7 @@ func TestClosingDoesNotWaitForAPeerThatTakesNothing(t *testing.T) {
 	defer theirs.mu.Unlock()
 	spans := r.fill(1)
 	for value := range uint64(16) { // far more than the sockets hold
-		r.outlet.Send(r.source, spans, 1, value+1)
+		r.sender.Send(r.source, spans, 1, value+1)
 	}
 	time.Sleep(300 * time.Millisecond)
 
@@ -28,7 +28,7 @@ func TestClosingDoesNotWaitForAPeerThatTakesNothing(t *testing.T) {
 	}()
 	select {
 	case <-closed:
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		t.Error("the worker is stuck on the full socket")
 	}
 }

@@ -35,7 +35,7 @@ type worker struct {
 	failures C.int
 	maxSpans int
 	onGPU    []*region
-	visit    link.Visit
+	saved    link.SavedContext
 
 	queueMu  sync.Mutex // guards the channels' queues, so that a sender need not wait for progress
 	woken    []*channel // have become busy since the last round
@@ -193,9 +193,9 @@ func (w *worker) run() {
 		progress := w.progress()
 		idle := mesh.Now() - moved
 		armed := !progress && idle > lingerFor && C.ucp_worker_arm(w.c.handle) == C.UCS_OK
-		patience := -1
+		timeout := -1
 		if len(w.busy) > 0 { // not every completion has an event
-			patience = 1
+			timeout = 1
 		}
 		w.asleep.Store(armed)
 		w.unlock()
@@ -204,7 +204,7 @@ func (w *worker) run() {
 		case progress:
 			moved = mesh.Now()
 		case armed && !w.hasWoken.Load():
-			w.wait(fds, patience)
+			w.wait(fds, timeout)
 		default:
 			mesh.Pause(idle, false)
 		}

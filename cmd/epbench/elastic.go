@@ -60,8 +60,8 @@ func defineElastic(flags *pflag.FlagSet) action {
 		if setup.Device == harness.Simulator && !flags.Changed("iters") {
 			spec.Iters = 2
 		}
-		watcher, finish := progressBar(setup)
-		report, err := elastic.Run(ctx, setup, spec, watcher)
+		onProgress, finish := progressBar(setup)
+		report, err := elastic.Run(ctx, setup, spec, onProgress)
 		if finish(); err == nil {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { printElastic(w, &report) })
 		}

@@ -105,9 +105,9 @@ func describeOutcome(o bench.Outcome) string {
 	return "NO: " + o.Wrong
 }
 
-// progressBar returns a watcher that draws a bar on standard error, or nil if that is no terminal or this
+// progressBar returns a function that draws a bar on standard error, or nil if that is no terminal or this
 // process does not report. Call finish before printing anything else.
-func progressBar(setup harness.Setup) (watcher harness.Watcher, finish func()) {
+func progressBar(setup harness.Setup) (onProgress harness.ProgressFunc, finish func()) {
 	if !setup.Reports() || !term.IsTerminal(int(os.Stderr.Fd())) {
 		return nil, func() {}
 	}

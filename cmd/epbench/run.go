@@ -35,8 +35,8 @@ func defineRun(flags *pflag.FlagSet) action {
 		if err != nil {
 			return err
 		}
-		watcher, finish := progressBar(setup)
-		report, err := bench.Run(ctx, setup, rounds.spec(setup, workload), watcher)
+		onProgress, finish := progressBar(setup)
+		report, err := bench.Run(ctx, setup, rounds.spec(setup, workload), onProgress)
 		finish()
 		if report.Samples = nil; err == nil && setup.Reports() {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { printRun(w, &report) })

@@ -63,8 +63,8 @@ func defineSweep(flags *pflag.FlagSet) action {
 			axes.Transports = []string{sweptTransport(setup)}
 		}
 
-		watcher, finish := progressBar(setup)
-		report, err := bench.Sweep(ctx, setup, rounds.spec(setup, workload), axes, *repeats, watcher)
+		onProgress, finish := progressBar(setup)
+		report, err := bench.Sweep(ctx, setup, rounds.spec(setup, workload), axes, *repeats, onProgress)
 		finish()
 		if err == nil && setup.Reports() {
 			text := printSweep

@@ -69,8 +69,8 @@ func defineTransfer(flags *pflag.FlagSet) action {
 			spec.Iters = 2
 		}
 
-		watcher, finish := progressBar(setup)
-		report, err := transfer.Run(ctx, setup, spec, sweep, watcher)
+		onProgress, finish := progressBar(setup)
+		report, err := transfer.Run(ctx, setup, spec, sweep, onProgress)
 		finish()
 		if err == nil && setup.Reports() {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { printTransfer(w, &report, sweeping) })

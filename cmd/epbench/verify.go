@@ -43,8 +43,8 @@ func defineVerify(flags *pflag.FlagSet) action {
 			}
 		}
 		if err == nil {
-			watcher, finish := progressBar(setup)
-			report, err = verify.Run(ctx, setup, spec, watcher)
+			onProgress, finish := progressBar(setup)
+			report, err = verify.Run(ctx, setup, spec, onProgress)
 			finish()
 		}
 		var unwritten error

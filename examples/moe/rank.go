@@ -14,7 +14,7 @@ import (
 const (
 	maxMicroBatch = 128
 	// A rank that reads or runs large experts keeps the others waiting. One that dies is noticed at once.
-	patience = 10 * time.Minute
+	timeout = 10 * time.Minute
 )
 
 // runRank returns the results of one rank's share of the tokens. The ranks meet in dir.
@@ -27,7 +27,7 @@ func runRank(ctx context.Context, m *model, x *input, dir string, rank, ranks in
 		return nil, err
 	}
 	mesh, err := channels.Connect(ctx, channels.Config{
-		Rank: rank, Ranks: ranks, Store: store, Transport: ucx.Transport{Devices: "lo"}, Timeout: patience,
+		Rank: rank, Ranks: ranks, Store: store, Transport: ucx.Transport{Devices: "lo"}, Timeout: timeout,
 	})
 	if err != nil {
 		return nil, err

@@ -35,8 +35,8 @@ type Host interface {
 	Pack(s *HostStep, from, to int)
 	// Receive sorts the sources' tokens into In.
 	Receive(s *HostStep)
-	// Adopt copies the rows in use from s.Outputs to Out.
-	Adopt(s *HostStep)
+	// CopyOutputs copies the rows in use from s.Outputs to Out.
+	CopyOutputs(s *HostStep)
 	// SumLocal writes the local combine's partial sums for tokens from..to-1 of one source.
 	SumLocal(s *HostStep, source, from, to int)
 	// Sum fills s.Y.

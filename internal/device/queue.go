@@ -15,7 +15,7 @@ type Queue interface {
 
 	DispatchSend(*Call) error
 	DispatchReceive(*Call) error
-	Adopt(*Call) error
+	CopyOutputs(*Call) error
 	CombineSend(*Call) error
 	CombineReceive(*Call) error
 
@@ -37,7 +37,7 @@ type Queue interface {
 	// Finish waits for everything that has been enqueued on the device.
 	Finish() error
 
-	Mail() Mail
+	StatusBlock() StatusBlock
 }
 
 // Attachment is a peer's memory as the kernels address it.
@@ -82,10 +82,10 @@ type Fault struct {
 	Lost             bool
 }
 
-// Mail is how the host and running kernels talk. No method calls the driver or blocks.
-type Mail interface {
-	// SetPatience bounds a kernel's wait for a peer that is not sent copies, when no verdict comes.
-	SetPatience(time.Duration)
+// StatusBlock is how the host and running kernels talk. No method calls the driver or blocks.
+type StatusBlock interface {
+	// SetTimeout bounds a kernel's wait for a peer that is not sent copies, when no verdict comes.
+	SetTimeout(time.Duration)
 	// Waiting is 0 unless a wait for the rank drags, and differs from one wait to the next.
 	Waiting(rank int) uint64
 	// GiveUp ends the waits for a rank in the given session.

@@ -19,7 +19,7 @@ import (
 //
 //	offer    the settings, and how to map the window
 //	answer   whether it was mapped, or else an inbox to write to
-//	ready    the grant is in place
+//	ready    the lease is in place
 //	go       so is everyone else's: from here on a kernel may wait, as nobody will allocate
 //
 // Either side can refuse in any round, and both then stop after that round, so no message is left over.
@@ -42,7 +42,7 @@ type greeting struct {
 // candidate is a peer on its way to a session.
 type candidate struct {
 	peer         *mesh.Peer
-	pair         *Pair
+	session      *Session
 	ours, theirs greeting
 	readsDevice  bool  // we read its device window
 	err          error // why it is refused
@@ -98,10 +98,10 @@ func (g *Group) activate(ctx context.Context, known []*mesh.Peer, ranks []int) (
 			continue
 		}
 		faults = append(faults, mesh.Fault{Rank: c.peer.Rank, Err: c.err})
-		if c.pair != nil && c.pair.active.Load() {
-			err = errors.Join(err, g.mask(c.pair, c.err))
-		} else if c.pair != nil {
-			c.pair.release()
+		if c.session != nil && c.session.active.Load() {
+			err = errors.Join(err, g.mask(c.session, c.err))
+		} else if c.session != nil {
+			c.session.release()
 		}
 	}
 	g.refresh()
@@ -174,9 +174,9 @@ func (g *Group) attach(c *candidate) (err error) {
 	if offer.MaxLocal < 1 || offer.MaxLocal > g.Layout.Experts {
 		return CorruptError(peer.Rank)
 	}
-	p := &Pair{Rank: peer.Rank, g: g, peer: peer, session: max(1, c.ours.Nonce+offer.Nonce), way: peer.Link.Way()}
+	p := &Session{Rank: peer.Rank, g: g, peer: peer, id: max(1, c.ours.Nonce+offer.Nonce), way: peer.Link.Way()}
 	p.parted, p.part = context.WithCancelCause(context.Background())
-	c.pair, c.ours = p, greeting{}
+	c.session, c.ours = p, greeting{}
 	defer func() {
 		if err != nil && !errors.Is(err, mesh.ErrMismatch) {
 			err = fmt.Errorf("reaching the window of rank %d from rank %d: %w", p.Rank, g.Rank, err)
@@ -197,7 +197,7 @@ func (g *Group) attach(c *candidate) (err error) {
 	p.Memory = p.memory.Bytes()
 	p.theirs, p.ours = wire.At[wire.Line](p.Memory, p.View.Line), wire.At[wire.Line](g.Window, wire.LineAt(p.Rank))
 	if p.hasInbox {
-		p.theirs[wire.Grant].Store(uint64(p.session)) // an inbox is never overwritten early
+		p.theirs[wire.Lease].Store(uint64(p.id)) // an inbox is never overwritten early
 	}
 
 	if g.Queue == nil {
@@ -213,7 +213,7 @@ func (g *Group) attach(c *candidate) (err error) {
 	return err
 }
 
-func (g *Group) openInbox(p *Pair) ([]byte, error) {
+func (g *Group) openInbox(p *Session) ([]byte, error) {
 	region, err := g.driver.Alloc(g.Layout.InboxBytes)
 	if err != nil {
 		return nil, err
@@ -228,10 +228,10 @@ func (g *Group) openInbox(p *Pair) ([]byte, error) {
 // install takes an answer, and makes the new session the rank's. The peer is between steps too,
 // so it reads nothing of the old one any more.
 func (g *Group) install(c *candidate) (err error) {
-	p, answer := c.pair, c.theirs
+	p, answer := c.session, c.theirs
 	c.ours = greeting{}
 	if answer.Inbox != nil {
-		if p.outlet, err = p.peer.Link.OpenOutlet(answer.Inbox); err != nil {
+		if p.sender, err = p.peer.Link.OpenSender(answer.Inbox); err != nil {
 			return fmt.Errorf("reaching the inbox on rank %d from rank %d: %w", p.Rank, g.Rank, err)
 		}
 	}
@@ -245,33 +245,33 @@ func (g *Group) install(c *candidate) (err error) {
 		p.way += "-staged"
 	}
 	for word := range p.sent {
-		p.sent[word] = wire.FirstSignal(p.session)
+		p.sent[word] = wire.FirstSignal(p.id)
 	}
 
-	g.watching.Lock()
-	if old := g.pairs[p.Rank].Swap(p); old != nil {
-		old.kernelVigil.End()
+	g.proxyMu.Lock()
+	if old := g.sessions[p.Rank].Swap(p); old != nil {
+		old.kernelWatchdog.End()
 		old.active.Store(false)
 		g.retired = append(g.retired, old)
 	}
-	p.ours[wire.Grant].Store(uint64(p.session))
+	p.ours[wire.Lease].Store(uint64(p.id))
 	p.active.Store(true)
-	g.watching.Unlock()
+	g.proxyMu.Unlock()
 
 	g.ranks[p.Rank] = device.Rank{Active: true, Memory: p.Memory, View: p.View}
 	if g.Queue == nil {
 		return nil
 	}
 	return g.Queue.SetPeer(p.Rank, device.Peer{
-		Session: p.session, Base: p.attachment.Address(), View: p.View, ReadsHost: !answer.ReadsDevice,
+		Session: p.id, Base: p.attachment.Address(), View: p.View, ReadsHost: !answer.ReadsDevice,
 		Sent: p.Sent(), Direct: p.source != g.region,
 	})
 }
 
 // sourceFor returns the device window if the link can send from there, and else the host window.
-func (g *Group) sourceFor(p *Pair) link.Region {
+func (g *Group) sourceFor(p *Session) link.Region {
 	sender, ok := p.peer.Link.(link.GPUSender)
-	if !ok || p.outlet == nil || g.Queue == nil || g.Queue.Share() == nil || !sender.SendsFromGPU() {
+	if !ok || p.sender == nil || g.Queue == nil || g.Queue.Share() == nil || !sender.SendsFromGPU() {
 		return g.region
 	}
 	if g.gpuRegion == nil {
@@ -288,11 +288,11 @@ func (g *Group) sourceFor(p *Pair) link.Region {
 // Mask ends the sessions with the ranks, and tells them. The connections stay.
 func (g *Group) Mask(ranks []int) (err error) {
 	g.refresh()
-	g.drain(slices.DeleteFunc(slices.Clone(g.live), func(p *Pair) bool { return !slices.Contains(ranks, p.Rank) }))
+	g.drain(slices.DeleteFunc(slices.Clone(g.live), func(p *Session) bool { return !slices.Contains(ranks, p.Rank) }))
 	// A session that has ended already is no exception: its rank may be waiting for our vote,
 	// and from now on the caller's word counts in Agree, not that rank's.
 	for _, rank := range ranks {
-		if p := g.pairs[rank].Load(); p != nil {
+		if p := g.sessions[rank].Load(); p != nil {
 			p.notify(noticeMasked)
 			why := mesh.Explain(ErrMasked, "rank %d is masked, but the placement has experts on it", rank)
 			p.verdict.Store(&why)

@@ -54,9 +54,9 @@ func (g *Group) Agree(ctx context.Context) (Agreement, error) {
 	}
 
 	known := knowledge{Heard: []int{g.Rank}, Voted: []int{g.Rank}, FailedStep: progress.FailedStep}
-	var voters []*Pair
-	for rank := range g.pairs {
-		switch p := g.pairs[rank].Load(); {
+	var voters []*Session
+	for rank := range g.sessions {
+		switch p := g.sessions[rank].Load(); {
 		case p == nil || p.agreed:
 		case p.cause() == nil || isSuspended(p):
 			p.notify(noticeAgreeing) // it may be waiting for a step that we will not start
@@ -93,9 +93,9 @@ func (g *Group) loss(rank int, why error) knowledge {
 	return knowledge{GaveUp: [][2]int{{g.Rank, rank}}}
 }
 
-func (g *Group) cast(voters []*Pair, known knowledge, final bool) {
+func (g *Group) cast(voters []*Session, known knowledge, final bool) {
 	for _, p := range voters {
-		p.peer.Send(g.topic("agree"), mesh.Encode(vote{Session: p.session, Final: final, Known: known}))
+		p.peer.Send(g.topic("agree"), mesh.Encode(vote{Session: p.id, Final: final, Known: known}))
 	}
 }
 
@@ -109,7 +109,7 @@ const (
 )
 
 // voteOnce runs one round, and returns the voters that are still there.
-func (g *Group) voteOnce(ctx context.Context, voters []*Pair, known *knowledge) (left []*Pair, result outcome, err error) {
+func (g *Group) voteOnce(ctx context.Context, voters []*Session, known *knowledge) (left []*Session, result outcome, err error) {
 	before := *known
 	g.cast(voters, before, false)
 	votes, errs := make([]vote, len(voters)), make([]error, len(voters))
@@ -147,7 +147,7 @@ func (g *Group) voteOnce(ctx context.Context, voters []*Pair, known *knowledge) 
 	return left, result, nil
 }
 
-func (g *Group) receiveVote(ctx context.Context, p *Pair) (vote, error) {
+func (g *Group) receiveVote(ctx context.Context, p *Session) (vote, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(p.parted, func() { cancel(context.Cause(p.parted)) })()
@@ -161,7 +161,7 @@ func (g *Group) receiveVote(ctx context.Context, p *Pair) (vote, error) {
 			p.peer.Drop(CorruptError(p.Rank))
 			return vote{}, CorruptError(p.Rank)
 		}
-		if v.Session == p.session {
+		if v.Session == p.id {
 			return v, nil
 		}
 	}
@@ -171,8 +171,8 @@ func (g *Group) receiveVote(ctx context.Context, p *Pair) (vote, error) {
 func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 	survives := slices.Contains(a.Ranks, g.Rank)
 	g.agreements++
-	for rank := range g.pairs {
-		p := g.pairs[rank].Load()
+	for rank := range g.sessions {
+		p := g.sessions[rank].Load()
 		if p == nil || p.agreed {
 			continue
 		}
@@ -190,9 +190,9 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 	g.refresh()
 	g.unreported = nil
 	if g.Queue != nil { // the agreement supersedes what kernels have said of ranks
-		g.Queue.Mail().TakeLostTokens()
-		for rank := range g.pairs {
-			g.Queue.Mail().TakeFault(rank)
+		g.Queue.StatusBlock().TakeLostTokens()
+		for rank := range g.sessions {
+			g.Queue.StatusBlock().TakeFault(rank)
 		}
 	}
 	if err = errors.Join(err, g.setProgress(device.Progress{Steps: a.Steps})); err != nil {
@@ -207,7 +207,7 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 	var known []*mesh.Peer
 	var strangers []int
 	for _, rank := range a.Ranks {
-		if peer := g.mesh.Peer(rank); peer != nil && g.pairs[rank].Load() != nil {
+		if peer := g.mesh.Peer(rank); peer != nil && g.sessions[rank].Load() != nil {
 			known = append(known, peer)
 		} else {
 			strangers = append(strangers, rank)
@@ -215,7 +215,7 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 	}
 	g.unreported, err = g.activate(ctx, known, strangers)
 	for _, fault := range g.unreported {
-		if p := g.pairs[fault.Rank].Load(); p != nil {
+		if p := g.sessions[fault.Rank].Load(); p != nil {
 			p.agreed = false
 			p.verdict.Store(&fault.Err)
 		}

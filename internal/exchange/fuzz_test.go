@@ -75,10 +75,10 @@ func FuzzNotice(f *testing.F) {
 	f.Add([]byte(`{"Session":7,`))
 	f.Fuzz(func(t *testing.T, body []byte) {
 		g := twoGroups(t, false)[0]
-		p := &Pair{Rank: 1, g: g, peer: g.mesh.Peer(1), session: session}
+		p := &Session{Rank: 1, g: g, peer: g.mesh.Peer(1), id: session}
 		p.parted, p.part = context.WithCancelCause(t.Context())
 		p.release() // so that the notice waits for no signals
-		g.pairs[1].Store(p)
+		g.sessions[1].Store(p)
 
 		g.takeNotice(p.peer, body)
 		var n notice

@@ -3,7 +3,7 @@
 //
 // Nothing is acknowledged, so reuse rests on two rules. Each receive half waits for every active peer,
 // even one that has no rows for it. A peer's combine signal releases our outbox, and its next dispatch
-// signal in that area releases our Out. A rank that stops waiting for a peer first revokes its grant.
+// signal in that area releases our Out. A rank that stops waiting for a peer first revokes its lease.
 package exchange
 
 import (
@@ -33,7 +33,7 @@ var (
 var ErrClosed = fmt.Errorf("the group is %w", mesh.ErrClosed)
 
 // Gather appends the spans of the window that a peer's inbox needs for one half of a step.
-type Gather func(spans []link.Span, g *Group, p *Pair, area int) []link.Span
+type Gather func(spans []link.Span, g *Group, p *Session, area int) []link.Span
 
 // Config describes a new group.
 type Config struct {
@@ -68,13 +68,13 @@ type Group struct {
 	interrupt context.CancelCauseFunc
 	closing   atomic.Bool
 
-	pairs   []atomic.Pointer[Pair] // the latest session with each rank, ended or not
-	live    []*Pair                // the active ones, as of the last look
-	retired []*Pair                // replaced, and not yet released
-	ranks   []device.Rank
-	pending []*Pair
-	spans   []link.Span
-	sends   bool // some active peer is sent copies, or sends them
+	sessions []atomic.Pointer[Session] // the latest session with each rank, ended or not
+	live     []*Session                // the active ones, as of the last look
+	retired  []*Session                // replaced, and not yet released
+	ranks    []device.Rank
+	pending  []*Session
+	spans    []link.Span
+	sends    bool // some active peer is sent copies, or sends them
 
 	steps      atomic.Uint64 // on a GPU the device counts instead
 	failedStep uint64
@@ -83,8 +83,8 @@ type Group struct {
 	counters   []counters
 	fence      atomic.Uint32
 
-	watching sync.Mutex // held by the watcher during a round
-	watcher  *watcher
+	proxyMu sync.Mutex // held by the proxy during a round
+	proxy   *proxy
 }
 
 type counters struct {
@@ -97,7 +97,7 @@ func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 	l := config.Layout
 	g = &Group{
 		Layout: l, Rank: on.Rank(), config: config, mesh: on, driver: on.Driver(),
-		pairs: make([]atomic.Pointer[Pair], l.Ranks), ranks: make([]device.Rank, l.Ranks),
+		sessions: make([]atomic.Pointer[Session], l.Ranks), ranks: make([]device.Rank, l.Ranks),
 		counters: make([]counters, l.Ranks),
 	}
 	g.ctx, g.interrupt = context.WithCancelCause(context.Background())
@@ -111,7 +111,7 @@ func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 	g.ranks[g.Rank] = device.Rank{Active: true, Memory: g.Window, View: l.WindowView(g.Rank)}
 	on.Handle(g.topic("notice"), g.takeNotice)
 	if g.Queue != nil && l.Ranks > 1 {
-		g.watcher = startWatcher(g)
+		g.proxy = startProxy(g)
 	}
 	return g, nil
 }
@@ -147,19 +147,19 @@ func (g *Group) bind(ctx context.Context) (context.Context, func()) {
 	return ctx, func() { stop(); cancel(nil) }
 }
 
-// Close lets what has been sent leave, tells the peers, and frees everything. Grants are not revoked:
+// Close lets what has been sent leave, tells the peers, and frees everything. Leases are not revoked:
 // a peer that maps the window may still be reading the last step, and its mapping outlives ours.
 func (g *Group) Close() error {
 	var err error
 	if g.Queue != nil {
 		err = g.Queue.Finish()
 	}
-	g.watcher.stop()
+	g.proxy.stop()
 	g.refresh()
 	g.drain(g.live)
 	g.mesh.Handle(g.topic("notice"), nil)
-	for rank := range g.pairs {
-		if p := g.pairs[rank].Swap(nil); p != nil {
+	for rank := range g.sessions {
+		if p := g.sessions[rank].Swap(nil); p != nil {
 			p.notify(noticeClosed) // a masked rank too, as it may be waiting for our vote
 			g.retired = append(g.retired, p)
 		}
@@ -174,11 +174,11 @@ func (g *Group) Close() error {
 	return err
 }
 
-// drain waits until nothing is left to send to the pairs, and drops those that take too long.
-func (g *Group) drain(pairs []*Pair) {
+// drain waits until nothing is left to send to the sessions, and drops those that take too long.
+func (g *Group) drain(sessions []*Session) {
 	start := mesh.Now()
-	for _, p := range pairs {
-		for p.outlet != nil && !p.outlet.Idle() {
+	for _, p := range sessions {
+		for p.sender != nil && !p.sender.Idle() {
 			waited := mesh.Now() - start
 			if waited > mesh.Linger {
 				p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d does not take what is sent to it", p.Rank))
@@ -191,34 +191,34 @@ func (g *Group) drain(pairs []*Pair) {
 	}
 }
 
-// refresh brings the list of active pairs up to date with what kernels have done.
+// refresh brings the list of active sessions up to date with what kernels have done.
 func (g *Group) refresh() {
-	g.watcher.runOnce()
+	g.proxy.runOnce()
 	g.live, g.sends = g.live[:0], false
-	for rank := range g.pairs {
-		if p := g.pairs[rank].Load(); p != nil && p.active.Load() {
+	for rank := range g.sessions {
+		if p := g.sessions[rank].Load(); p != nil && p.active.Load() {
 			g.live = append(g.live, p)
-			g.sends = g.sends || p.outlet != nil || p.inbox != nil
+			g.sends = g.sends || p.sender != nil || p.inbox != nil
 		}
 	}
 }
 
 // Live returns the active peers of a group on a CPU. The list is valid until the next wait.
-func (g *Group) Live() []*Pair { return g.live }
+func (g *Group) Live() []*Session { return g.live }
 
 // Active returns the active ranks in order, this one included. Any goroutine may call it.
 func (g *Group) Active() []int {
 	var ranks []int
-	for rank := range g.pairs {
-		if p := g.pairs[rank].Load(); rank == g.Rank || p != nil && g.isActive(p) {
+	for rank := range g.sessions {
+		if p := g.sessions[rank].Load(); rank == g.Rank || p != nil && g.isActive(p) {
 			ranks = append(ranks, rank)
 		}
 	}
 	return ranks
 }
 
-func (g *Group) isActive(p *Pair) bool {
-	return p.active.Load() && (g.Queue == nil || g.Queue.Mail().Masked(p.Rank) != p.session)
+func (g *Group) isActive(p *Session) bool {
+	return p.active.Load() && (g.Queue == nil || g.Queue.StatusBlock().Masked(p.Rank) != p.id)
 }
 
 // PeerStats describes one peer that is or has been active.
@@ -235,7 +235,7 @@ type PeerStats struct {
 // Stats returns the steps started and the state of each peer. Any goroutine may call it before Close.
 func (g *Group) Stats() (steps uint64, peers []PeerStats, err error) {
 	steps = g.steps.Load()
-	waited := make([]time.Duration, len(g.pairs))
+	waited := make([]time.Duration, len(g.sessions))
 	if g.Queue != nil {
 		progress, err := g.Queue.Progress()
 		if err != nil {
@@ -246,8 +246,8 @@ func (g *Group) Stats() (steps uint64, peers []PeerStats, err error) {
 		}
 		steps = progress.Steps
 	}
-	for rank := range g.pairs {
-		p, c := g.pairs[rank].Load(), &g.counters[rank]
+	for rank := range g.sessions {
+		p, c := g.sessions[rank].Load(), &g.counters[rank]
 		if p == nil {
 			continue
 		}

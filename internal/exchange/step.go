@@ -36,7 +36,7 @@ func (g *Group) Begin(s *Step) {
 }
 
 // Wake is for after a GPU's kernels have been enqueued: the thread that sends for them may be asleep.
-func (g *Group) Wake() { g.watcher.wake() }
+func (g *Group) Wake() { g.proxy.wake() }
 
 // reject leaves a rank out of the rest of the step.
 func (s *Step) reject(rank int, why error) {
@@ -66,12 +66,12 @@ func (g *Group) Finish(s *Step) *Report {
 
 // Status returns what a GPU's kernels have reported since the last call, without waiting for them.
 func (g *Group) Status() (report *Report, refusal error) {
-	mail := g.Queue.Mail()
-	tokens := mail.TakeLostTokens()
+	status := g.Queue.StatusBlock()
+	tokens := status.TakeLostTokens()
 	var faults mesh.Faults
-	for rank := range g.pairs {
+	for rank := range g.sessions {
 		var why error
-		switch fault := mail.TakeFault(rank); {
+		switch fault := status.TakeFault(rank); {
 		case fault.Kind == device.FaultTag:
 			why = TagError(rank, fault.TheirTag, g.Rank, fault.OurTag)
 		case fault.Kind == device.FaultPlacement:
@@ -81,14 +81,14 @@ func (g *Group) Status() (report *Report, refusal error) {
 		case fault.Kind == device.FaultRevoked:
 			why = revokedError(rank)
 		case fault.Kind == device.FaultGone || fault.Lost:
-			g.watcher.runOnce()
+			g.proxy.runOnce()
 			why = g.absence(rank)
 		default:
 			continue
 		}
 		faults = append(faults, mesh.Fault{Rank: rank, Err: why})
 	}
-	return g.report(faults, tokens), mail.TakeRefusal()
+	return g.report(faults, tokens), status.TakeRefusal()
 }
 
 func (g *Group) report(faults mesh.Faults, tokens []int) *Report {
@@ -110,7 +110,7 @@ func (g *Group) takeUnreported() (faults mesh.Faults) {
 
 // absence says why a rank returned no outputs.
 func (g *Group) absence(rank int) error {
-	switch p := g.pairs[rank].Load(); {
+	switch p := g.sessions[rank].Load(); {
 	case p == nil:
 		return mesh.Explain(ErrMasked, "rank %d is not active, but the placement has experts on it", rank)
 	case p.active.Load():
@@ -139,4 +139,4 @@ func revokedError(peer int) error {
 	return mesh.Explain(mesh.ErrDropped, "rank %d gave up on this rank while its rows were being read", peer)
 }
 
-func isSuspended(p *Pair) bool { return errors.Is(p.cause(), ErrAgreeing) }
+func isSuspended(p *Session) bool { return errors.Is(p.cause(), ErrAgreeing) }

@@ -9,7 +9,7 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// dragging is how long a wait lasts before it gets a vigil.
+// dragging is how long a wait lasts before it gets a watchdog.
 const dragging = 500 * time.Microsecond
 
 // arrival is what a wait has found out about one peer.
@@ -22,20 +22,20 @@ const (
 	failed
 )
 
-func (p *Pair) look(word int) arrival {
-	barrier := word == wire.Barrier // it needs no grant, so a peer may mask us as soon as it has passed
+func (p *Session) look(word int) arrival {
+	barrier := word == wire.Barrier // it needs no lease, so a peer may mask us as soon as it has passed
 	if barrier {
 		word += p.barriers % 2
 	}
 	cause := p.cause() // first, since a peer may signal and then leave
 	got := p.theirs[word].Load()
 	switch {
-	case !wire.SameSignal(got, p.sent[word]) || !barrier && !p.granted():
+	case !wire.SameSignal(got, p.sent[word]) || !barrier && !p.leased():
 		if cause != nil {
 			return failed
 		}
-		return awaited // after a revoked grant the reason follows
-	case cause == nil && p.outlet != nil && !p.outlet.Idle():
+		return awaited // after a revoked lease the reason follows
+	case cause == nil && p.sender != nil && !p.sender.Idle():
 		return awaited // our own data has not left, and nobody else would hurry it
 	case got&wire.Withheld != 0:
 		return withheld
@@ -45,7 +45,7 @@ func (p *Pair) look(word int) arrival {
 
 // await waits on the host for every active peer's signal on a word, having sent ours, and masks those
 // that fail. It calls settle once for each. If the context ends, it may be called again.
-func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)) error {
+func (g *Group) await(ctx context.Context, word int, settle func(*Session, arrival)) error {
 	g.pending = append(g.pending[:0], g.live...)
 	var start, now, moved time.Duration
 	var err error
@@ -58,7 +58,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 				left = append(left, p)
 				continue
 			}
-			p.vigil.End()
+			p.watchdog.End()
 			if now > start {
 				g.counters[p.Rank].waited.Add(int64(now - start))
 			}
@@ -76,7 +76,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 			start, moved = now, now
 		}
 		if now-start > dragging {
-			if err = g.keepVigil(ctx, word); err != nil {
+			if err = g.keepWatchdog(ctx, word); err != nil {
 				break
 			}
 		}
@@ -87,7 +87,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 		}
 	}
 	for _, p := range g.pending {
-		p.vigil.Pause()
+		p.watchdog.Pause()
 	}
 	if masked {
 		g.refresh()
@@ -95,26 +95,26 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Pair, arrival)
 	return err
 }
 
-func (g *Group) keepVigil(ctx context.Context, word int) error {
+func (g *Group) keepWatchdog(ctx context.Context, word int) error {
 	if g.closing.Load() {
 		return ErrClosed
 	}
 	for _, p := range g.pending {
-		if p.vigilWord != word { // any pause was in another wait
-			p.vigil.End()
-			p.vigilWord = word
+		if p.watchdogWord != word { // any pause was in another wait
+			p.watchdog.End()
+			p.watchdogWord = word
 		}
-		if !p.vigil.Active() {
-			p.vigil.Begin(p.peer)
+		if !p.watchdog.Active() {
+			p.watchdog.Begin(p.peer)
 		}
-		p.vigil.Check()
+		p.watchdog.Check()
 	}
 	return ctx.Err()
 }
 
 // Await waits for the signals of one half of a step on a CPU, and notes whose data cannot be used.
 func (g *Group) Await(ctx context.Context, s *Step, half int) error {
-	return g.await(ctx, half+s.Area, func(p *Pair, found arrival) {
+	return g.await(ctx, half+s.Area, func(p *Session, found arrival) {
 		switch found {
 		case failed:
 			s.reject(p.Rank, p.cause())
@@ -124,12 +124,12 @@ func (g *Group) Await(ctx context.Context, s *Step, half int) error {
 	})
 }
 
-// CheckGrants rejects the sources that may have overwritten what was just read from them,
+// CheckLeases rejects the sources that may have overwritten what was just read from them,
 // and reports whether there were any.
-func (g *Group) CheckGrants(s *Step) (revoked bool) {
-	g.fence.Add(1) // a weakly ordered CPU could otherwise read the grants before the rows
+func (g *Group) CheckLeases(s *Step) (revoked bool) {
+	g.fence.Add(1) // a weakly ordered CPU could otherwise read the leases before the rows
 	for _, p := range g.live {
-		if s.Sources[p.Rank].Usable && !p.granted() {
+		if s.Sources[p.Rank].Usable && !p.leased() {
 			s.reject(p.Rank, revokedError(p.Rank))
 			revoked = true
 		}
@@ -141,7 +141,7 @@ func (g *Group) CheckGrants(s *Step) (revoked bool) {
 // that was a later step's outbox, and no fault of the source's.
 func (g *Group) Refuse(s *Step, rank int, why error) {
 	g.fence.Add(1)
-	if p := g.pairs[rank].Load(); p != nil && !p.granted() {
+	if p := g.sessions[rank].Load(); p != nil && !p.leased() {
 		why = revokedError(rank)
 	}
 	s.reject(rank, why)
@@ -159,9 +159,9 @@ func (g *Group) Release() {
 func (g *Group) Barrier(ctx context.Context) (mesh.Faults, error) {
 	if g.Queue != nil {
 		g.refresh()
-		g.watcher.wake()
+		g.proxy.wake()
 	}
-	g.watching.Lock()
+	g.proxyMu.Lock()
 	for _, p := range g.live {
 		if !p.inBarrier {
 			p.barriers++ // a peer can be one barrier ahead, so two words take turns
@@ -169,9 +169,9 @@ func (g *Group) Barrier(ctx context.Context) (mesh.Faults, error) {
 			p.Signal(g.Spans(), wire.Barrier+p.barriers%2, false)
 		}
 	}
-	g.watching.Unlock()
+	g.proxyMu.Unlock()
 
-	err := g.await(ctx, wire.Barrier, func(p *Pair, found arrival) {
+	err := g.await(ctx, wire.Barrier, func(p *Session, found arrival) {
 		if found == failed {
 			g.unreported = append(g.unreported, mesh.Fault{Rank: p.Rank, Err: p.cause()})
 		}

@@ -22,10 +22,10 @@ var (
 )
 
 type hello struct {
-	Rank     int
-	Token    string // tells one incarnation from the next
-	Settings []link.Setting
-	Card     []byte
+	Rank          int
+	Token         string // tells one incarnation from the next
+	Settings      []link.Setting
+	WorkerAddress []byte
 }
 
 type welcome struct {
@@ -34,7 +34,7 @@ type welcome struct {
 }
 
 func (m *Mesh) hello() hello {
-	return hello{Rank: m.Rank(), Token: m.token, Settings: m.settings, Card: m.driver.Card()}
+	return hello{Rank: m.Rank(), Token: m.token, Settings: m.settings, WorkerAddress: m.driver.WorkerAddress()}
 }
 
 // Await returns a connection to each of the ranks but this one, calling those that have not called us.

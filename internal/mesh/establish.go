@@ -13,7 +13,7 @@ func (m *Mesh) establish(ctx context.Context, conn net.Conn, h hello) error {
 		old.Drop(Explain(ErrGone, "rank %d has started again", h.Rank))
 	}
 	p := newPeer(m, conn, h)
-	err := p.openChannels(ctx, h.Card)
+	err := p.openChannels(ctx, h.WorkerAddress)
 	m.update(h.Rank, func(s *slot) {
 		if err = cmp.Or(err, m.ctx.Err()); err == nil {
 			s.peer = p
@@ -36,12 +36,12 @@ func (m *Mesh) establish(ctx context.Context, conn net.Conn, h hello) error {
 
 // openChannels keeps in step with the peer, and goes on for a while after the context has ended:
 // UCX 1.13 can abort at either end if one closes its channels while the other is wiring up.
-func (p *Peer) openChannels(caller context.Context, card []byte) (err error) {
+func (p *Peer) openChannels(caller context.Context, workerAddress []byte) (err error) {
 	ctx, cancel := context.WithCancel(context.WithoutCancel(caller))
 	defer cancel()
 	defer context.AfterFunc(caller, func() { time.AfterFunc(Linger, cancel) })()
 
-	if p.Link, err = p.mesh.driver.Connect(ctx, p.Rank, card, p.channelBroke); err != nil {
+	if p.Link, err = p.mesh.driver.Connect(ctx, p.Rank, workerAddress, p.channelBroke); err != nil {
 		return err
 	}
 	if err := p.meet(ctx); err != nil {

@@ -22,7 +22,7 @@ const (
 	topicWelcome = "welcome"
 	topicReady   = "ready"
 	topicProbe   = "probe"
-	topicExcuse  = "excuse"
+	topicBlocked = "blocked"
 	topicBye     = "bye"
 	topicDropped = "dropped"
 )

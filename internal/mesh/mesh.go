@@ -120,7 +120,7 @@ func (m *Mesh) Driver() link.Driver { return m.driver }
 // Logger is never nil.
 func (m *Mesh) Logger() *slog.Logger { return m.config.Logger }
 
-// Timeout is how long a peer may be late without an excuse.
+// Timeout is how long a peer may be late without being blocked on a third rank.
 func (m *Mesh) Timeout() time.Duration { return time.Duration(m.timeout.Load()) }
 
 // SetTimeout also applies to waits in progress.

@@ -28,7 +28,7 @@ type Peer struct {
 	failing   sync.Once
 	err       atomic.Pointer[error]
 	done      chan struct{}
-	excusedAt atomic.Int64 // when it last said that it was waiting for a third rank
+	blockedAt atomic.Int64 // when it last said that it was waiting for a third rank
 
 	delivering  sync.Mutex // keeps a topic's messages in order
 	mu          sync.Mutex
@@ -136,10 +136,10 @@ func (p *Peer) read() {
 			p.fail(Explain(ErrDropped, "rank %d has dropped this rank", p.Rank), "")
 		case topic == topicProbe:
 			if p.mesh.waits.Load() > p.mesh.waitsOn[p.Rank].Load() {
-				p.Send(topicExcuse, nil)
+				p.Send(topicBlocked, nil)
 			}
-		case topic == topicExcuse:
-			p.excusedAt.Store(int64(Now()))
+		case topic == topicBlocked:
+			p.blockedAt.Store(int64(Now()))
 		default:
 			p.keep(topic, body)
 			p.deliver(topic)
@@ -196,9 +196,9 @@ func (p *Peer) deliver(topic string) {
 // Receive waits for the next message of a topic that has no handler. A peer that is late is dropped.
 // Messages that arrived before a failure, or before the context ended, are still returned.
 func (p *Peer) Receive(ctx context.Context, topic string) ([]byte, error) {
-	var vigil Vigil
-	vigil.Begin(p)
-	defer vigil.End()
+	var watchdog Watchdog
+	watchdog.Begin(p)
+	defer watchdog.End()
 	tick := time.NewTicker(p.mesh.CheckInterval())
 	defer tick.Stop()
 	for {
@@ -214,7 +214,7 @@ func (p *Peer) Receive(ctx context.Context, topic string) ([]byte, error) {
 		case <-more:
 		case <-p.done:
 		case <-tick.C:
-			vigil.Check()
+			watchdog.Check()
 		case <-ctx.Done():
 		}
 	}

@@ -15,40 +15,40 @@ const (
 	captureRelaxed
 )
 
-// A capture records a lane of ops for the stream that began it, and one for each that joins through an event.
+// A capture records a branch of ops for the stream that began it, and one for each that joins through an event.
 type capture struct {
 	owner
 	mode           uint32
 	thread         uint64
-	lanes          []*lane
+	branches       []*branch
 	invalid, ended bool
 }
 
-type lane struct {
+type branch struct {
 	stream *stream
 	ops    []op
-	seen   map[int]int // how much work of each lane, waits aside, comes before this lane's next op
+	seen   map[int]int // how much work of each branch, waits aside, comes before this branch's next op
 }
 
 // A point is the place in a capture that an event stands for.
 type point struct {
-	capture     *capture
-	lane, count int
-	seen        map[int]int
+	capture       *capture
+	branch, count int
+	seen          map[int]int
 }
 
 var captures []*capture
 
 func (k *capture) admit(s *stream) {
-	s.capture, s.lane = k, len(k.lanes)
-	k.lanes = append(k.lanes, &lane{stream: s, seen: map[int]int{}})
+	s.capture, s.branch = k, len(k.branches)
+	k.branches = append(k.branches, &branch{stream: s, seen: map[int]int{}})
 }
 
 func (k *capture) record(index int, o op) result {
 	if k.invalid {
 		return errCaptureInvalidated
 	}
-	l := k.lanes[index]
+	l := k.branches[index]
 	o.bytes = slices.Clone(o.bytes)
 	if l.ops = append(l.ops, o); o.kind != opWait {
 		l.seen[index]++
@@ -57,12 +57,12 @@ func (k *capture) record(index int, o op) result {
 }
 
 func (k *capture) point(index int) point {
-	return point{k, index, len(k.lanes[index].ops), maps.Clone(k.lanes[index].seen)}
+	return point{k, index, len(k.branches[index].ops), maps.Clone(k.branches[index].seen)}
 }
 
 func (k *capture) end() {
 	k.ended = true
-	for _, l := range k.lanes {
+	for _, l := range k.branches {
 		l.stream.capture = nil
 	}
 	captures = slices.DeleteFunc(captures, func(other *capture) bool { return other == k })
@@ -83,11 +83,11 @@ func (s *stream) follow(p point) result {
 		k.invalid, s.capture.invalid = true, true
 		return errCaptureMerge
 	}
-	seen := k.lanes[s.lane].seen
+	seen := k.branches[s.branch].seen
 	for index, work := range p.seen {
 		seen[index] = max(seen[index], work)
 	}
-	return k.record(s.lane, op{kind: opWait, lane: p.lane, after: mark{count: uint64(p.count)}})
+	return k.record(s.branch, op{kind: opWait, branch: p.branch, after: mark{count: uint64(p.count)}})
 }
 
 func (s *stream) refuseCapture() result {
@@ -165,7 +165,7 @@ func cuStreamEndCapture(handle uintptr, graphHandle *uintptr) result {
 		switch {
 		case k == nil:
 			return errIllegalState
-		case s.lane != 0:
+		case s.branch != 0:
 			k.invalid = true
 			return errCaptureUnmatched
 		}
@@ -177,11 +177,11 @@ func cuStreamEndCapture(handle uintptr, graphHandle *uintptr) result {
 			return errCaptureInvalidated
 		}
 		g := &graph{owner: k.owner}
-		for index, l := range k.lanes {
-			if k.lanes[0].seen[index] < l.seen[index] {
+		for index, l := range k.branches {
+			if k.branches[0].seen[index] < l.seen[index] {
 				return errCaptureUnjoined
 			}
-			g.lanes = append(g.lanes, l.ops)
+			g.branches = append(g.branches, l.ops)
 		}
 		*graphHandle = newHandle(g)
 		return success

@@ -55,7 +55,7 @@ func cuEventRecord(handle, streamHandle uintptr) result {
 		case s.capture.invalid:
 			return errCaptureInvalidated
 		default:
-			e.mark, e.point = mark{}, s.capture.point(s.lane)
+			e.mark, e.point = mark{}, s.capture.point(s.branch)
 		}
 		return success
 	})

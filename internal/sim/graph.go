@@ -6,13 +6,13 @@ import "C"
 
 type graph struct {
 	owner
-	lanes [][]op
+	branches [][]op
 }
 
-// An executable replays lane 0 on the stream that it is launched on, and the others on streams of its own.
+// An executable replays branch 0 on the stream that it is launched on, and the others on streams of its own.
 type executable struct {
 	graph
-	starts []mark // where each lane of the replay being enqueued begins
+	starts []mark // where each branch of the replay being enqueued begins
 	last   mark   // the end of the previous replay, which the next one waits for
 }
 
@@ -26,8 +26,8 @@ func cuGraphInstantiateWithFlags(executableHandle *uintptr, handle uintptr, flag
 		case flags != 0:
 			return errNotSupported
 		}
-		e := &executable{graph: *g, starts: make([]mark, len(g.lanes))}
-		for index := 1; index < len(g.lanes); index++ {
+		e := &executable{graph: *g, starts: make([]mark, len(g.branches))}
+		for index := 1; index < len(g.branches); index++ {
 			e.starts[index].stream = g.context.newStream()
 		}
 		*executableHandle = newHandle(e)
@@ -50,10 +50,10 @@ func cuGraphLaunch(handle, streamHandle uintptr) result {
 		for index := 1; index < len(e.starts); index++ {
 			e.starts[index] = e.starts[index].stream.mark()
 		}
-		for index, ops := range e.lanes {
+		for index, ops := range e.branches {
 			for _, o := range ops {
 				if o.kind == opWait {
-					o.after = mark{e.starts[o.lane].stream, e.starts[o.lane].count + o.after.count}
+					o.after = mark{e.starts[o.branch].stream, e.starts[o.branch].count + o.after.count}
 				}
 				e.starts[index].stream.enqueue(o)
 			}

@@ -37,9 +37,9 @@ type op struct {
 	size     uint64
 	value    byte
 
-	event *event
-	after mark
-	lane  int // in a graph, the lane that after counts in
+	event  *event
+	after  mark
+	branch int // in a graph, the branch that after counts in
 }
 
 // A stream runs its ops in order on a goroutine of its own, which sleeps when there are none.
@@ -52,7 +52,7 @@ type stream struct {
 	closed              bool
 
 	capture *capture
-	lane    int
+	branch  int
 }
 
 // A mark stands for the first count ops of a stream.
@@ -116,7 +116,7 @@ func (s *stream) enqueue(o op) {
 // submit enqueues o, or records it if the stream is capturing.
 func (s *stream) submit(o op) result {
 	if s.capture != nil {
-		return s.capture.record(s.lane, o)
+		return s.capture.record(s.branch, o)
 	}
 	s.enqueue(o)
 	return success
@@ -244,7 +244,7 @@ func cuStreamDestroy_v2(handle uintptr) result {
 			return errInvalidHandle
 		}
 		if k := s.capture; k != nil {
-			if k.invalid = true; s.lane == 0 {
+			if k.invalid = true; s.branch == 0 {
 				k.end()
 			}
 		}

@@ -90,7 +90,7 @@ func TestASteadyLaunchAllocatesNothing(t *testing.T) {
 	data := r.upload(make([]uint32, 128)...)
 	// The arguments may lie in an object that has pointers elsewhere.
 	caller := &struct {
-		*rig
+		*harness
 		args arguments
 	}{r, arguments{data, data, 1}}
 	add, relaxed := r.function("add"), r.Relaxed()

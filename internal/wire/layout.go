@@ -2,7 +2,7 @@ package wire
 
 // A window holds what a rank shows its peers:
 //
-//	a line for each rank    its grant and signals
+//	a line for each rank    its lease and signals
 //	for each area           the outbox, the slot rows, the partial sums
 //	for each area           Out
 //

@@ -48,7 +48,7 @@ type Shape struct {
 
 	Format                   Format
 	PayloadBytes, ScaleBytes int  // of one token; given for Opaque, derived otherwise
-	Half                     bool // 16-bit values are F16, not BF16
+	F16                      bool // 16-bit values are F16, not BF16
 	Local                    bool // the local combine
 
 	Batched   bool

@@ -7,16 +7,16 @@ import (
 
 // Line holds what one rank tells one peer. Only the teller writes it.
 //
-// The grant is the pair's session for as long as the teller waits for the peer before it overwrites
-// anything. A reader that finds the grant unchanged after reading has therefore read the right step.
+// The lease is the pair's session for as long as the teller waits for the peer before it overwrites
+// anything. A reader that finds the lease unchanged after reading has therefore read the right step.
 //
 // A signal is the session in the high half, then a count of the pair's uses of that word, then the
 // Withheld bit. Both ranks count alike, so each waits for the value that it has just sent.
 type Line [LineBytes / 8]atomic.Uint64
 
-// The words of a line. All but the grant come in twos: by area, or for barriers by turns.
+// The words of a line. All but the lease come in twos: by area, or for barriers by turns.
 const (
-	Grant    = 0
+	Lease    = 0
 	Dispatch = 1
 	Combine  = 3
 	Barrier  = 5

@@ -33,7 +33,7 @@ func (e *engine) Sum(s *device.HostStep) {
 		if s.Addend.Host != nil {
 			terms, weights = append(terms, e.row(s.Addend.Host, 0, token)), append(weights, 1)
 		}
-		sumRows(wire.Slice[uint16](s.Y.Host, token*e.OutBytes, e.Hidden), terms, weights, e.Half)
+		sumRows(wire.Slice[uint16](s.Y.Host, token*e.OutBytes, e.Hidden), terms, weights, e.F16)
 	}
 	clear(e.terms[:]) // one may point into the caller's memory
 }

@@ -5,7 +5,7 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-func (e *engine) Adopt(s *device.HostStep) {
+func (e *engine) CopyOutputs(s *device.HostStep) {
 	area := &e.Area[s.Area]
 	offsets := wire.Slice[int32](e.private, area.Offsets, e.MaxLocal)
 	for expert, count := range wire.Slice[int32](e.private, area.Counts, e.MaxLocal) {
@@ -32,7 +32,7 @@ func (e *engine) SumLocal(s *device.HostStep, source, from, to int) {
 			}
 		}
 		if len(terms) > 0 {
-			sumRows(wire.Slice[uint16](e.window, e.PartialsAt(s.Area, source)+token*e.OutBytes, e.Hidden), terms, weights, e.Half)
+			sumRows(wire.Slice[uint16](e.window, e.PartialsAt(s.Area, source)+token*e.OutBytes, e.Hidden), terms, weights, e.F16)
 		}
 	}
 }

@@ -79,7 +79,7 @@ func (e *engine) Pack(s *device.HostStep, from, to int) {
 		row := e.window[e.Area[s.Area].Outbox+e.RowAt(token):][:e.RowStride]
 		if e.Format == wire.FP8 || e.Format == wire.FP8Pow2 {
 			quantizeRow(row[:e.Hidden], wire.Slice[float32](row, e.ScalesAt, e.ScaleBytes/4),
-				wire.Slice[uint16](s.X.Host, 2*token*e.Hidden, e.Hidden), e.Half, e.Format == wire.FP8Pow2)
+				wire.Slice[uint16](s.X.Host, 2*token*e.Hidden, e.Hidden), e.F16, e.Format == wire.FP8Pow2)
 			continue
 		}
 		copy(row, s.X.Host[token*e.PayloadBytes:][:e.PayloadBytes])

@@ -13,14 +13,14 @@ const (
 )
 
 // quantizeRow writes an E4M3 code for each value of row and a scale for each block of 128; the last block may be
-// short. The row is F16 if half and BF16 otherwise, and pow2 rounds the scales up to powers of two.
+// short. The row is F16 if f16 and BF16 otherwise, and pow2 rounds the scales up to powers of two.
 // A block that holds NaN or Inf gets the scale +Inf and NaN codes.
-func quantizeRow(codes []byte, scales []float32, row []uint16, half, pow2 bool) {
+func quantizeRow(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
 	codes, scales = codes[:len(row)], scales[:(len(row)+quantizeBlock-1)/quantizeBlock]
-	quantizeBest(codes, scales, row, half, pow2)
+	quantizeBest(codes, scales, row, f16, pow2)
 }
 
-func quantizeGo(codes []byte, scales []float32, row []uint16, half, pow2 bool) {
+func quantizeGo(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
 	for at := 0; at < len(row); at += quantizeBlock {
 		block := row[at:min(at+quantizeBlock, len(row))]
 		out := codes[at:][:len(block)]
@@ -31,7 +31,7 @@ func quantizeGo(codes []byte, scales []float32, row []uint16, half, pow2 bool) {
 			top = max(top, v&0x7fff)
 		}
 		amax := dtype.FromBF16(top)
-		if half {
+		if f16 {
 			amax = dtype.FromF16(top)
 		}
 		if !(amax <= math.MaxFloat32) {
@@ -49,7 +49,7 @@ func quantizeGo(codes []byte, scales []float32, row []uint16, half, pow2 bool) {
 			factor = 1 / scale
 		}
 		scales[at/quantizeBlock] = scale
-		if half {
+		if f16 {
 			for i, v := range block {
 				out[i] = dtype.ToE4M3(float32(dtype.FromF16(v) * factor))
 			}

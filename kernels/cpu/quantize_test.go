@@ -13,7 +13,7 @@ import (
 // A floatFormat states a small float type by its definition, in float64, apart from the bit tricks under test.
 type floatFormat struct {
 	name           string
-	half           bool
+	f16            bool
 	mantissa, bias int
 	sign, infinity uint16
 }
@@ -149,7 +149,7 @@ func TestQuantizeRowFollowsTheDefinition(t *testing.T) {
 							codes, codesIntact := guarded[byte](codeArena, len(input), gap)
 							scales, scalesIntact := guarded[float32](scaleArena, len(wantScales), gap)
 							copy(row, input)
-							quantizeRow(codes, scales, row, f.half, pow2)
+							quantizeRow(codes, scales, row, f.f16, pow2)
 							requireSameElements(t, wantScales, scales)
 							requireSameElements(t, wantCodes, codes)
 							require.True(t, codesIntact() && scalesIntact(), "wrote out of bounds")
@@ -189,7 +189,7 @@ func BenchmarkQuantizeRow(b *testing.B) {
 				eachISA(b, func(b *testing.B) {
 					b.SetBytes(2 * benchHidden)
 					for at := 0; b.Loop(); at = (at + benchHidden) % len(rows) {
-						quantizeRow(codes[at:], scales, rows[at:][:benchHidden], f.half, false)
+						quantizeRow(codes[at:], scales, rows[at:][:benchHidden], f.f16, false)
 					}
 				})
 			})

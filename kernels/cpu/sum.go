@@ -7,18 +7,18 @@ import (
 )
 
 // sumRows sets dst to the sum of the rows, each as long as dst and multiplied by its weight. It adds in order from +0,
-// in float32 and unfused, and rounds once: to F16 if half and to BF16 otherwise, which is also the type of the rows.
+// in float32 and unfused, and rounds once: to F16 if f16 and to BF16 otherwise, which is also the type of the rows.
 // dst may be one of the rows, but must not overlap one in part. The payload of a NaN result is unspecified.
-func sumRows(dst []uint16, rows []*uint16, weights []float32, half bool) {
+func sumRows(dst []uint16, rows []*uint16, weights []float32, f16 bool) {
 	if len(rows) == 0 {
 		clear(dst)
 		return
 	}
-	sumBest(dst, rows, weights[:len(rows)], half)
+	sumBest(dst, rows, weights[:len(rows)], f16)
 }
 
 // sumGo fills dst[from:].
-func sumGo(dst []uint16, rows []*uint16, weights []float32, from int, half bool) {
+func sumGo(dst []uint16, rows []*uint16, weights []float32, from int, f16 bool) {
 	const chunk = 128
 	for at := from; at < len(dst); at += chunk {
 		var buffer [chunk]float32
@@ -26,7 +26,7 @@ func sumGo(dst []uint16, rows []*uint16, weights []float32, from int, half bool)
 		sums := buffer[:len(out)]
 		for k, first := range rows {
 			row, weight := unsafe.Slice(first, len(dst))[at:][:len(sums)], weights[k]
-			if half {
+			if f16 {
 				for i, v := range row {
 					sums[i] += float32(dtype.FromF16(v) * weight)
 				}
@@ -36,7 +36,7 @@ func sumGo(dst []uint16, rows []*uint16, weights []float32, from int, half bool)
 				}
 			}
 		}
-		if half {
+		if f16 {
 			for i, sum := range sums {
 				out[i] = dtype.ToF16(sum)
 			}

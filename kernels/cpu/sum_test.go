@@ -73,7 +73,7 @@ func TestSumRowsFollowsTheDefinition(t *testing.T) {
 							copy(dst, in.rows[inPlace])
 							rows[inPlace] = unsafe.SliceData(dst)
 						}
-						sumRows(dst, rows, in.weights, f.half)
+						sumRows(dst, rows, in.weights, f.f16)
 						for i, v := range dst {
 							if v&^f.sign > f.infinity {
 								dst[i] = f.sign - 1 // any NaN will do
@@ -112,7 +112,7 @@ func BenchmarkSumRows(b *testing.B) {
 				eachISA(b, func(b *testing.B) {
 					b.SetBytes(2 * benchTopK * benchHidden)
 					for token := 0; b.Loop(); token = (token + 1) % footprint.tokens {
-						sumRows(dst[token*benchHidden:][:benchHidden], rows[token*benchTopK:][:benchTopK], weights, f.half)
+						sumRows(dst[token*benchHidden:][:benchHidden], rows[token*benchTopK:][:benchTopK], weights, f.f16)
 					}
 				})
 			})

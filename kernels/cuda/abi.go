@@ -22,8 +22,8 @@ type (
 	areaState     = C.epm_area
 	placementHead = C.epm_placement
 	outboxHeader  = C.epm_header
-	groupMail     = C.epm_mail
-	peerMail      = C.epm_peer_mail
+	groupStatus   = C.epm_status
+	peerStatus    = C.epm_peer_status
 )
 
 const (
@@ -43,7 +43,7 @@ const (
 // sharedConstants are the kernels' values for what Go code defines too. A test compares them.
 var sharedConstants = [...]int{
 	C.EPM_AREAS, C.EPM_MAX_RANKS, C.EPM_MAX_TOPK, C.EPM_BLOCK, C.EPM_ROUTE_RANK_SHIFT, C.EPM_ROUTE_SLOT_SHIFT,
-	C.EPM_GRANT, C.EPM_DISPATCH, C.EPM_COMBINE, C.EPM_I16, C.EPM_I32, C.EPM_I64, C.EPM_U32,
+	C.EPM_LEASE, C.EPM_DISPATCH, C.EPM_COMBINE, C.EPM_I16, C.EPM_I32, C.EPM_I64, C.EPM_U32,
 	C.EPM_PLAIN, C.EPM_FP8, C.EPM_FP8_POW2, C.EPM_OPAQUE, C.EPM_SCALES_ROWS, C.EPM_SCALES_COLUMNS, C.EPM_SCALES_UE8M0,
 	C.EPM_FAULT_GONE, C.EPM_FAULT_TAG, C.EPM_FAULT_PLACEMENT, C.EPM_FAULT_CORRUPT, C.EPM_FAULT_REVOKED,
 }

@@ -16,7 +16,7 @@ enum {
   EPM_ROUTE_SLOT_SHIFT = 15,
 
   // Words of a line.
-  EPM_GRANT = 0,
+  EPM_LEASE = 0,
   EPM_DISPATCH = 1,  // plus the area
   EPM_COMBINE = 3,   // plus the area
 
@@ -82,12 +82,12 @@ typedef struct {
   uint32_t rows_used, unused;
 } epm_area;
 
-// The mail lies in pinned host memory. Kernels touch it only when a wait drags or something fails.
+// The status lies in pinned host memory. Kernels touch it only when a wait drags or something fails.
 typedef struct {
-  uint64_t patience_ns;       // host: the longest wait, should the host never give its verdict
+  uint64_t timeout_ns;        // host: the longest wait, should the host never give its verdict
   uint64_t bad_id, bad_slot;  // kernel: the value, then 1 + token * EPM_MAX_TOPK + slot
   uint64_t bad_count;         // kernel: bit 63, the batch's rows from bit 32, the count in the low half
-} epm_mail;
+} epm_status;
 
 typedef struct {
   uint64_t their_tag, our_tag;  // kernel: set before EPM_FAULT_TAG
@@ -96,14 +96,14 @@ typedef struct {
   uint32_t masked;              // kernel: the session that it ended
   uint32_t fault;               // kernel
   uint32_t lost;                // kernel: a slot on this rank was left out of a sum
-} epm_peer_mail;
+} epm_peer_status;
 
 // Every kernel's one parameter.
 typedef struct {
   // The group.
-  uint64_t window, group, peers, mail, peer_mail, lost_tokens, waited_ns;
+  uint64_t window, group, peers, status, peer_status, lost_tokens, waited_ns;
   uint32_t rank, ranks, experts, max_local, topk, max_tokens, hidden;
-  uint32_t format, half, local, batched, alignment;
+  uint32_t format, f16, local, batched, alignment;
   uint32_t routes_at, weights_at, rows_at;                     // within an outbox
   uint32_t row_stride, payload_bytes, scales_at, scale_bytes;  // of a row there
   uint32_t capacity, slab_rows, scale_order, scale_words, scale_row_stride;

@@ -14,7 +14,7 @@ import (
 func TestKernelsShareTheWireConstants(t *testing.T) {
 	assert.Equal(t, [...]int{
 		wire.MaxAreas, wire.MaxRanks, wire.MaxTopK, wire.Block, wire.RouteRankShift, wire.RouteSlotShift,
-		wire.Grant, wire.Dispatch, wire.Combine, int(dtype.I16), int(dtype.I32), int(dtype.I64), int(dtype.U32),
+		wire.Lease, wire.Dispatch, wire.Combine, int(dtype.I16), int(dtype.I32), int(dtype.I64), int(dtype.U32),
 		int(wire.Plain), int(wire.FP8), int(wire.FP8Pow2), int(wire.Opaque),
 		int(wire.ScaleRows), int(wire.ScaleColumns), int(wire.ScaleUE8M0),
 		int(device.FaultGone), int(device.FaultTag), int(device.FaultPlacement), int(device.FaultCorrupt), int(device.FaultRevoked),

@@ -53,12 +53,12 @@ EPM_INLINE void list_ranks(const epm_args& a, uint32_t token, bool report, Terms
 }
 
 // A peer that gave up on us may have overwritten its outputs while we read them.
-EPM_INLINE void check_grants(const epm_args& a, uint32_t tokens) {
+EPM_INLINE void check_leases(const epm_args& a, uint32_t tokens) {
   uint32_t* usable = at<uint32_t>(a.usable);
   bool revoked = false;
 #pragma unroll 1
   for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
-    if (rank == a.rank || !usable[rank] || granted(peer_of(a, rank), usable[rank])) continue;
+    if (rank == a.rank || !usable[rank] || leased(peer_of(a, rank), usable[rank])) continue;
     usable[rank] = 0, revoked = true;
     report_fault(a, rank, EPM_FAULT_REVOKED);
   }
@@ -91,5 +91,5 @@ extern "C" __global__ void __launch_bounds__(1024, 1) combine_receive(const __gr
     if (a.addend) terms.append(lane() == 0 ? a.addend + uint64_t{token} * size : 0, 1.0f);
     terms.sum(a, piece, a.y + uint64_t{token} * size);
   });
-  if (a.ranks > 1 && last_block(a)) check_grants(a, tokens);
+  if (a.ranks > 1 && last_block(a)) check_leases(a, tokens);
 }

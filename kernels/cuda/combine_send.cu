@@ -58,7 +58,7 @@ EPM_INLINE void sum_own_slots(const epm_args& a, uint32_t source, uint32_t token
 }  // namespace epm
 
 // Copies the rows in use from a buffer of the caller's to Out.
-extern "C" __global__ void __launch_bounds__(1024, 1) combine_adopt(const __grid_constant__ epm_args a) {
+extern "C" __global__ void __launch_bounds__(1024, 1) combine_copy(const __grid_constant__ epm_args a) {
   using namespace epm;
   for_each_received(a, EPM_COPY_BYTES, [&](uint32_t source, uint32_t token, uint32_t piece) {
     copy_rows(a, TokenRows(a, source, token), piece, a.out, a.outputs);

@@ -20,8 +20,8 @@ EPM_INLINE uint32_t admit(const epm_args& a, uint32_t rank) {
   const uint32_t tokens = load_fresh(&theirs->tokens);
   const uint64_t tag = load_fresh(&theirs->tag), placement = load_fresh(&theirs->placement);
   if (tag == ours.tag && placement == ours.placement && tokens <= a.max_tokens) return tokens;
-  store_now(&mail_of(a, rank).their_tag, tag);
-  store_now(&mail_of(a, rank).our_tag, ours.tag);
+  store_now(&status_of(a, rank).their_tag, tag);
+  store_now(&status_of(a, rank).our_tag, ours.tag);
   reject(a, rank,
          tag != ours.tag               ? EPM_FAULT_TAG
          : placement != ours.placement ? EPM_FAULT_PLACEMENT

@@ -26,8 +26,8 @@ EPM_INLINE int32_t read_expert(const epm_args& a, uint32_t token, uint32_t slot)
   }
   if (id >= -1 && id < a.experts) return id;
   if (!atomicExch(&at<epm_area>(a.state)->refusal_claimed, 1u)) {
-    store_now(&at<epm_mail>(a.mail)->bad_id, static_cast<uint64_t>(id));
-    store_release(a.mail + offsetof(epm_mail, bad_slot), 1 + token * EPM_MAX_TOPK + slot);
+    store_now(&at<epm_status>(a.status)->bad_id, static_cast<uint64_t>(id));
+    store_release(a.status + offsetof(epm_status, bad_slot), 1 + token * EPM_MAX_TOPK + slot);
   }
   return -1;
 }
@@ -76,7 +76,7 @@ EPM_INLINE void route_token(const epm_args& a, uint32_t token, uint64_t shift) {
 }
 
 // Quantises 8 values a lane, so one block for each half of the warp. offset is in the 16-bit row.
-template <bool kHalf>
+template <bool kF16>
 EPM_INLINE void quantize(const epm_args& a, uint4 values, uint32_t offset, uint64_t row, uint64_t shift) {
   // Magnitudes order as their bits do, with NaN on top.
   const uint32_t pair[4] = {values.x, values.y, values.z, values.w};
@@ -87,7 +87,7 @@ EPM_INLINE void quantize(const epm_args& a, uint4 values, uint32_t offset, uint6
   for (uint32_t step = 8; step; step /= 2) top = max(top, __shfl_xor_sync(kAllLanes, top, step));
   if (offset >= 2 * a.hidden) return;
 
-  const float amax = fmaxf(widen<kHalf>(top).x, 1e-4f);
+  const float amax = fmaxf(widen<kF16>(top).x, 1e-4f);
   float scale = amax * (1.0f / 448.0f), factor;
   if (a.format == EPM_FP8_POW2) {
     const uint32_t bits = (__float_as_uint(scale) + 0x7fffff) & 0x7f800000;
@@ -98,11 +98,11 @@ EPM_INLINE void quantize(const epm_args& a, uint4 values, uint32_t offset, uint6
   uint32_t code[4];
 #pragma unroll
   for (uint32_t i = 0; i < 4; i++) {
-    const float2 wide = widen<kHalf>(pair[i]);
+    const float2 wide = widen<kF16>(pair[i]);
     code[i] = to_e4m3_pair(wide.x * factor, wide.y * factor);
   }
   uint2 codes = {code[0] | code[1] << 16, code[2] | code[3] << 16};
-  if (top >= (kHalf ? 0x7c00 : 0x7f80)) scale = __uint_as_float(0x7f800000), codes = {0x7f7f7f7f, 0x7f7f7f7f};
+  if (top >= (kF16 ? 0x7c00 : 0x7f80)) scale = __uint_as_float(0x7f800000), codes = {0x7f7f7f7f, 0x7f7f7f7f};
 
   publish(row + offset / 2, shift, codes);
   if (lane() % 16 == 0) publish(row + a.scales_at + offset / (2 * EPM_BLOCK) * 4, shift, scale);
@@ -132,8 +132,8 @@ EPM_INLINE void pack_tokens(const epm_args& a, uint32_t tokens, uint64_t route_s
 #pragma unroll
     for (uint32_t i = 0; i < values.kParts; i++) {
       const uint32_t offset = values.offset + i * kWarpBytes;
-      a.half ? quantize<true>(a, values.part[i], offset, row, row_shift)
-             : quantize<false>(a, values.part[i], offset, row, row_shift);
+      a.f16 ? quantize<true>(a, values.part[i], offset, row, row_shift)
+            : quantize<false>(a, values.part[i], offset, row, row_shift);
     }
   });
 }
@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) dispatch_send(const __grid
   const uint32_t tokens = asked <= a.tokens ? asked : 0;
   if (blockIdx.x == gridDim.x - 1 && threadIdx.x == blockDim.x - 1) {
     if (asked != tokens)
-      store_now(&at<epm_mail>(a.mail)->bad_count, uint64_t{1u << 31 | a.tokens} << 32 | asked);
+      store_now(&at<epm_status>(a.status)->bad_count, uint64_t{1u << 31 | a.tokens} << 32 | asked);
     publish(a.outbox, route_shift, epm_header{tokens, 0, a.tag, at<epm_placement>(a.placement)->hash});
     at<epm_area>(a.state)->step = atomicAdd(reinterpret_cast<unsigned long long*>(&group.steps), 1) + 1;
   }

@@ -28,7 +28,7 @@ type engine struct {
 
 	private uintptr // In, then the state
 	state   stateLayout
-	mail    *mail
+	status  *statusBlock
 	args    [wire.MaxAreas]kernelArgs
 }
 
@@ -113,10 +113,10 @@ func (e *engine) allocate() (err error) {
 	if e.private, err = e.alloc(e.state.end); err != nil {
 		return err
 	}
-	if e.mail, err = newMail(e.context, e.Layout); err != nil {
+	if e.status, err = newStatusBlock(e.context, e.Layout); err != nil {
 		return err
 	}
-	e.onClose(func() error { return e.context.FreeHost(e.mail.memory) })
+	e.onClose(func() error { return e.context.FreeHost(e.status.memory) })
 	return nil
 }
 
@@ -159,12 +159,12 @@ func (e *engine) areaArgs(i int) kernelArgs {
 	area, state := &e.Area[i], &e.state.area[i]
 	return kernelArgs{
 		window: window(0), group: private(e.state.group), peers: private(e.state.peers),
-		mail: u64(e.mail.address), peer_mail: u64(e.mail.peersAddress), lost_tokens: u64(e.mail.lostAddress),
+		status: u64(e.status.address), peer_status: u64(e.status.peersAddress), lost_tokens: u64(e.status.lostAddress),
 		waited_ns: private(e.state.waited),
 
 		rank: u32(e.rank), ranks: u32(e.Ranks), experts: u32(e.Experts), max_local: u32(e.MaxLocal),
 		topk: u32(e.TopK), max_tokens: u32(e.MaxTokens), hidden: u32(e.Hidden),
-		format: u32(e.Format), half: flag(e.Half), local: flag(e.Local), batched: flag(e.Batched), alignment: u32(e.Alignment),
+		format: u32(e.Format), f16: flag(e.F16), local: flag(e.Local), batched: flag(e.Batched), alignment: u32(e.Alignment),
 		routes_at: u32(e.RoutesAt), weights_at: u32(e.WeightsAt), rows_at: u32(e.RowsAt),
 		row_stride: u32(e.RowStride), payload_bytes: u32(e.PayloadBytes), scales_at: u32(e.ScalesAt), scale_bytes: u32(e.ScaleBytes),
 		capacity: u32(e.Capacity), slab_rows: u32(e.SlabRows), scale_order: u32(e.Scales), scale_words: u32(e.ScaleWords),
@@ -179,10 +179,10 @@ func (e *engine) areaArgs(i int) kernelArgs {
 	}
 }
 
-func (e *engine) Window() device.Memory  { return device.Memory{Address: e.window} }
-func (e *engine) Private() device.Memory { return device.Memory{Address: e.private} }
-func (e *engine) Mail() device.Mail      { return e.mail }
-func (e *engine) Finish() error          { return e.context.Synchronize() }
+func (e *engine) Window() device.Memory           { return device.Memory{Address: e.window} }
+func (e *engine) Private() device.Memory          { return device.Memory{Address: e.private} }
+func (e *engine) StatusBlock() device.StatusBlock { return e.status }
+func (e *engine) Finish() error                   { return e.context.Synchronize() }
 
 func (e *engine) Check(m device.Memory, bytes int) error {
 	if m.Address == 0 {

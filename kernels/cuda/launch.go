@@ -18,7 +18,7 @@ const (
 	dispatchCount
 	dispatchPlace
 	dispatchReceive
-	combineAdopt
+	combineCopy
 	combineSend
 	combineWait
 	combineReceive
@@ -27,7 +27,7 @@ const (
 
 var kernelNames = [kernelCount]string{
 	"dispatch_send", "dispatch_plan", "dispatch_admit", "dispatch_count", "dispatch_place", "dispatch_receive",
-	"combine_adopt", "combine_send", "combine_wait", "combine_receive",
+	"combine_copy", "combine_send", "combine_wait", "combine_receive",
 }
 
 const (
@@ -143,8 +143,8 @@ func (e *engine) DispatchReceive(c *device.Call) error {
 	return e.launch(dispatchReceive, e.mostReceived(c)*(1+divideUp(e.PayloadBytes, copyBytes))+e.MaxLocal+1, c, a)
 }
 
-func (e *engine) Adopt(c *device.Call) error {
-	return e.launch(combineAdopt, e.mostReceived(c)*divideUp(e.OutBytes, copyBytes), c, e.prepare(c, e.OutBytes, c.Outputs))
+func (e *engine) CopyOutputs(c *device.Call) error {
+	return e.launch(combineCopy, e.mostReceived(c)*divideUp(e.OutBytes, copyBytes), c, e.prepare(c, e.OutBytes, c.Outputs))
 }
 
 func (e *engine) CombineSend(c *device.Call) error {

@@ -50,20 +50,20 @@ EPM_INLINE uint64_t now_ns() {
   return ns;
 }
 
-// Widens the two 16-bit values of a word, F16 if kHalf and else BF16.
-template <bool kHalf>
+// Widens the two 16-bit values of a word, F16 if kF16 and else BF16.
+template <bool kF16>
 EPM_INLINE float2 widen(uint32_t pair) {
-  if (!kHalf) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  if (!kF16) return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   float2 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide.x) : "h"(static_cast<uint16_t>(pair)));
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide.y) : "h"(static_cast<uint16_t>(pair >> 16)));
   return wide;
 }
 
-template <bool kHalf>
+template <bool kF16>
 EPM_INLINE uint32_t narrow(float2 wide) {
   uint32_t pair;
-  if (kHalf) {
+  if (kF16) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(wide.y), "f"(wide.x));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(wide.y), "f"(wide.x));

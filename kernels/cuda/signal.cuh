@@ -7,8 +7,8 @@
 namespace epm {
 
 EPM_INLINE epm_peer& peer_of(const epm_args& a, uint32_t rank) { return at<epm_peer>(a.peers)[rank]; }
-EPM_INLINE epm_peer_mail& mail_of(const epm_args& a, uint32_t rank) {
-  return at<epm_peer_mail>(a.peer_mail)[rank];
+EPM_INLINE epm_peer_status& status_of(const epm_args& a, uint32_t rank) {
+  return at<epm_peer_status>(a.peer_status)[rank];
 }
 
 EPM_INLINE uint64_t signal_value(uint32_t session, uint32_t count) {
@@ -50,27 +50,27 @@ EPM_INLINE void note_failed_step(const epm_args& a) {
 EPM_INLINE void report_fault(const epm_args& a, uint32_t rank, uint32_t fault) {
   note_failed_step(a);
   fence_system();
-  store_now(&mail_of(a, rank).fault, fault);
+  store_now(&status_of(a, rank).fault, fault);
 }
 
 EPM_INLINE void report_lost(const epm_args& a, uint32_t rank, uint32_t token) {
   note_failed_step(a);
   store_now(at<uint32_t>(a.lost_tokens) + token, 1u);
-  store_now(&mail_of(a, rank).lost, 1u);
+  store_now(&status_of(a, rank).lost, 1u);
 }
 
 // Whether the peer still promises not to overwrite what it has shown us.
-EPM_INLINE bool granted(const epm_peer& peer, uint32_t session) {
-  return load_acquire(peer.line + 8 * EPM_GRANT) == session;
+EPM_INLINE bool leased(const epm_peer& peer, uint32_t session) {
+  return load_acquire(peer.line + 8 * EPM_LEASE) == session;
 }
 
-// Ends the session. The grant goes first, so that the peer can tell if we overwrite what it reads.
+// Ends the session. The lease goes first, so that the peer can tell if we overwrite what it reads.
 EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
   epm_peer& peer = peer_of(a, rank);
-  store_release(peer.our_line + 8 * EPM_GRANT, 0);
+  store_release(peer.our_line + 8 * EPM_LEASE, 0);
   fence_system();
   store_now(&peer.session, 0u);
-  store_now(&mail_of(a, rank).masked, session);
+  store_now(&status_of(a, rank).masked, session);
   report_fault(a, rank, EPM_FAULT_GONE);
 }
 
@@ -78,19 +78,19 @@ EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
 // peer that is late, since only it can ask why; the deadline here is for a host that is stuck itself.
 // It does not apply to a peer that is sent copies: only the host can stop those before we overwrite them.
 EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
-  constexpr uint64_t kQuietNs = 100000;  // before the first look at the mail, which crosses PCIe
+  constexpr uint64_t kQuietNs = 100000;  // before the first look at the status, which crosses PCIe
   const epm_peer& peer = peer_of(a, rank);
   const uint32_t session = load_fresh(&peer.session);
   if (!session) return false;
 
-  epm_peer_mail& mail = mail_of(a, rank);
+  epm_peer_status& status = status_of(a, rank);
   const uint32_t count = peer.count[a.area];
   const uint64_t word = peer.line + 8 * (half + a.area), want = signal_value(session, count);
   const uint64_t start = now_ns();
   bool announced = false, give_up = false, usable = false;
   for (;;) {
     const uint64_t got = load_acquire(word);
-    if ((got | 1) == (want | 1) && granted(peer, session)) {
+    if ((got | 1) == (want | 1) && leased(peer, session)) {
       usable = !(got & 1);
       break;
     }
@@ -100,13 +100,13 @@ EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
     }
     const uint64_t waited = now_ns() - start;
     if (waited < kQuietNs) continue;
-    if (!announced) store_now(&mail.waiting[a.area], count << 2 | half);
+    if (!announced) store_now(&status.waiting[a.area], count << 2 | half);
     announced = true;
-    give_up = load_fresh(&mail.verdict) == session ||
-              (!peer.sent && waited > load_fresh(&at<epm_mail>(a.mail)->patience_ns));
+    give_up = load_fresh(&status.verdict) == session ||
+              (!peer.sent && waited > load_fresh(&at<epm_status>(a.status)->timeout_ns));
     __nanosleep(500);
   }
-  if (announced) store_now(&mail.waiting[a.area], 0u);
+  if (announced) store_now(&status.waiting[a.area], 0u);
   atomicAdd(at<unsigned long long>(a.waited_ns) + rank, now_ns() - start);
   return usable;
 }

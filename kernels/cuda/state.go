@@ -52,8 +52,8 @@ func (e *engine) SetPeer(rank int, p device.Peer) error {
 		mirror = [2]u64{u64(e.mirror.Address()), u64(flag(rows))}
 	}
 	err := errors.Join(e.write(e.peerAt(rank), bytesOf(entry)), e.write(e.state.group, bytesOf(mirror)))
-	if e.hasDeviceWindow() { // the grant in the host window is the caller's to keep
-		err = errors.Join(err, upload(e.context, line+8*wire.Grant, bytesOf(u64(p.Session)), e.stream))
+	if e.hasDeviceWindow() { // the lease in the host window is the caller's to keep
+		err = errors.Join(err, upload(e.context, line+8*wire.Lease, bytesOf(u64(p.Session)), e.stream))
 	}
 	return err
 }

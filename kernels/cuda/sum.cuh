@@ -29,14 +29,14 @@ class Terms {
   EPM_INLINE void sum(const epm_args& a, uint32_t piece, uint64_t to) const {
     __syncwarp();
     if (a.aligned) {
-      a.half ? sum_as<true, true>(a, piece, to) : sum_as<true, false>(a, piece, to);
+      a.f16 ? sum_as<true, true>(a, piece, to) : sum_as<true, false>(a, piece, to);
     } else {
-      a.half ? sum_as<false, true>(a, piece, to) : sum_as<false, false>(a, piece, to);
+      a.f16 ? sum_as<false, true>(a, piece, to) : sum_as<false, false>(a, piece, to);
     }
   }
 
  private:
-  template <bool kAligned, bool kHalf>
+  template <bool kAligned, bool kF16>
   EPM_INLINE void sum_as(const epm_args& a, uint32_t piece, uint64_t to) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
     const uint32_t size = 2 * a.hidden, end = min(size, (piece + 1) * a.sum_bytes);
@@ -58,7 +58,7 @@ class Terms {
           const uint32_t pair[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
 #pragma unroll
           for (uint32_t j = 0; j < 4; j++) {
-            const float2 wide = widen<kHalf>(pair[j]);
+            const float2 wide = widen<kF16>(pair[j]);
             sum[j].x = __fadd_rn(sum[j].x, __fmul_rn(wide.x, weight));
             sum[j].y = __fadd_rn(sum[j].y, __fmul_rn(wide.y, weight));
           }
@@ -66,7 +66,7 @@ class Terms {
       }
       store16<kAligned>(
           to, offset, size,
-          {narrow<kHalf>(sum[0]), narrow<kHalf>(sum[1]), narrow<kHalf>(sum[2]), narrow<kHalf>(sum[3])});
+          {narrow<kF16>(sum[0]), narrow<kF16>(sum[1]), narrow<kF16>(sum[2]), narrow<kF16>(sum[3])});
     }
   }
 

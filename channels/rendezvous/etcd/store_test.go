@@ -23,7 +23,7 @@ import (
 )
 
 const (
-	patience      = 30 * time.Second
+	testTimeout   = 30 * time.Second
 	childVariable = "EPMESH_TEST_ETCD_ENDPOINT"
 )
 
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 
 // setAndCrash sets a key and makes a request that fails, and never closes its store.
 func setAndCrash(endpoint string) int {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), testTimeout)
 	defer cancel()
 	store, err := etcd.Open(ctx, etcd.Config{Endpoints: []string{endpoint}, LeaseTTL: time.Second})
 	if err != nil {
@@ -67,7 +67,7 @@ func start(t *testing.T, options etcdtest.Options) (*etcdtest.Server, etcd.Confi
 
 func open(t *testing.T, config etcd.Config) *etcd.Store {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	defer cancel()
 	store, err := etcd.Open(ctx, config)
 	require.NoError(t, err)
@@ -83,20 +83,20 @@ func admin(t *testing.T, server *etcdtest.Server) *clientv3.Client {
 }
 
 func revokeLeaseOf(t *testing.T, client *clientv3.Client, key string) {
-	reply, err := client.Get(within(t, patience), "/epmesh/default/"+key)
+	reply, err := client.Get(within(t, testTimeout), "/epmesh/default/"+key)
 	require.NoError(t, err)
 	require.Len(t, reply.Kvs, 1)
-	_, err = client.Revoke(within(t, patience), clientv3.LeaseID(reply.Kvs[0].Lease))
+	_, err = client.Revoke(within(t, testTimeout), clientv3.LeaseID(reply.Kvs[0].Lease))
 	require.NoError(t, err)
 }
 
 func comesToHold(t *testing.T, store rendezvous.Store, key string, want []byte) {
 	t.Helper()
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
-		got, err := store.Get(within(t, patience), key)
+		got, err := store.Get(within(t, testTimeout), key)
 		assert.NoError(c, err)
 		assert.Equal(c, want, got)
-	}, patience, 20*time.Millisecond)
+	}, testTimeout, 20*time.Millisecond)
 }
 
 func TestKeepsTheContract(t *testing.T) {
@@ -124,7 +124,7 @@ func TestACrashedProcessLoggedNothingAndItsKeysExpire(t *testing.T) {
 	server, config := start(t, etcdtest.Options{})
 	store := open(t, config)
 	storetest.Set(t, store, "alive", nil, mine)
-	child := exec.CommandContext(within(t, patience), os.Args[0])
+	child := exec.CommandContext(within(t, testTimeout), os.Args[0])
 	child.Env = append(os.Environ(), childVariable+"="+server.Address)
 	output, err := child.CombinedOutput()
 	require.NoError(t, err)
@@ -143,7 +143,7 @@ func TestPutsBackOnlyWhatIsStillItsOwn(t *testing.T) {
 	}
 	storetest.Set(t, store, "deleted", mine, nil)
 	storetest.Set(t, other, "removed", mine, nil)
-	swapped, err := store.Swap(within(t, patience), "removed", mine, theirs)
+	swapped, err := store.Swap(within(t, testTimeout), "removed", mine, theirs)
 	require.NoError(t, err)
 	require.False(t, swapped)
 	storetest.Set(t, other, "taken", mine, theirs)
@@ -176,7 +176,7 @@ func TestSurvivesARestart(t *testing.T) {
 
 	server.Stop()
 	waiting := make(chan error, 1)
-	go func() { waiting <- storetest.Increment(within(t, patience), store, "count") }()
+	go func() { waiting <- storetest.Increment(within(t, testTimeout), store, "count") }()
 	server.Restart()
 	require.NoError(t, <-waiting)
 	comesToHold(t, store, "k", mine)
@@ -203,7 +203,7 @@ func TestNamesTheEndpointAndClosesWhileEtcdIsGone(t *testing.T) {
 	}
 
 	waiting := make(chan error, 1)
-	go func() { waiting <- storetest.Increment(within(t, patience), store, "count") }()
+	go func() { waiting <- storetest.Increment(within(t, testTimeout), store, "count") }()
 	require.NoError(t, store.Close())
 	assert.ErrorContains(t, <-waiting, "closed")
 }
@@ -224,7 +224,7 @@ func TestSpeaksTLSAndExplainsAnUntrustedCertificate(t *testing.T) {
 
 func TestLogsInAndDoesSoAgainAfterARestart(t *testing.T) {
 	server, config := start(t, etcdtest.Options{})
-	client, ctx := admin(t, server), within(t, patience)
+	client, ctx := admin(t, server), within(t, testTimeout)
 	must := func(_ any, err error) { require.NoError(t, err) }
 	must(client.UserAdd(ctx, "root", "root-secret"))
 	must(client.UserGrantRole(ctx, "root", "root"))

@@ -3,12 +3,12 @@ package link
 // GPU makes one device's CUDA context current, for a transport that calls the CUDA driver itself.
 type GPU interface {
 	// Enter ties the goroutine to its thread and makes the context current there, until Leave.
-	Enter() Visit
-	Leave(Visit)
+	Enter() SavedContext
+	Leave(SavedContext)
 }
 
-// Visit is what Leave needs to put a thread back as it was.
-type Visit struct {
+// SavedContext is what Leave needs to put a thread back as it was.
+type SavedContext struct {
 	Context     uintptr
 	CaptureMode uint32
 }
@@ -18,7 +18,7 @@ type GPUSender interface {
 	// SendsFromGPU reports whether it can.
 	SendsFromGPU() bool
 
-	// RegisterGPU returns device memory as a source for the outlets of any link of this driver that can.
+	// RegisterGPU returns device memory as a source for the senders of any link of this driver that can.
 	// The region serves nothing else, and the host must not touch its bytes.
 	RegisterGPU(gpu GPU, address uintptr, bytes int) (Region, error)
 }

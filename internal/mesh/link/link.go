@@ -27,10 +27,10 @@ type Driver interface {
 	Reachable(addresses []string) []string
 	Dial(ctx context.Context, address string) (net.Conn, error)
 
-	// Card is what a peer needs for Connect.
-	Card() []byte
+	// WorkerAddress is what a peer needs for Connect.
+	WorkerAddress() []byte
 	// Connect opens the channels to a peer. If one fails later, broken is called from a new goroutine.
-	Connect(ctx context.Context, rank int, card []byte, broken func(error)) (Link, error)
+	Connect(ctx context.Context, rank int, workerAddress []byte, broken func(error)) (Link, error)
 
 	// Alloc returns zeroed memory that peers can map or write to.
 	Alloc(bytes int) (Region, error)
@@ -77,8 +77,8 @@ type Link interface {
 	// OpenInboxAt opens the part of a region from an offset on, which must be a multiple of 8. Peers that
 	// are given different offsets can write to one region, each with signals of its own.
 	OpenInboxAt(r Region, offset int) (Inbox, error)
-	// OpenOutlet prepares to write to one of the peer's inboxes.
-	OpenOutlet(descriptor []byte) (Outlet, error)
+	// OpenSender prepares to write to one of the peer's inboxes.
+	OpenSender(descriptor []byte) (Sender, error)
 
 	// ChannelBytes returns the payload that each channel has sent.
 	ChannelBytes() []uint64
@@ -100,8 +100,8 @@ const Signals = 8
 // Span is a run of bytes to send: offsets in the source region and in the inbox.
 type Span struct{ From, To, Bytes int }
 
-// Outlet writes to one inbox. One goroutine at a time may send.
-type Outlet interface {
+// Sender writes to one inbox. One goroutine at a time may send.
+type Sender interface {
 	// Send queues spans of source, striped over the channels, and returns without waiting. Unless value
 	// is 0, the inbox's word number signal becomes value once those spans have arrived, together with all
 	// that were queued for that word before. A word may be used again when the peer has seen it change.
@@ -111,7 +111,7 @@ type Outlet interface {
 	// Idle reports whether everything queued has left this rank, or been discarded.
 	Idle() bool
 
-	// Close may be called when the outlet is idle.
+	// Close may be called when the sender is idle.
 	Close()
 }
 

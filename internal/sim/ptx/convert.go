@@ -16,9 +16,9 @@ func addConversions(t formulaTable) {
 	addIntegerConversions[int64](t, "s64")
 	addIntegerConversions[uint64](t, "u64")
 	t.add(formulaTable{
-		"cvt.rn.f16":   {1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return toHalf(f32(a[i])) }) }},
+		"cvt.rn.f16":   {1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return toF16(f32(a[i])) }) }},
 		"cvt.rn.bf16":  {1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return toBrain(f32(a[i])) }) }},
-		"cvt.rn.f16x2": {2, func(d, a, b, _ *row) { d.set(func(i int) uint64 { return toHalf(f32(a[i]))<<16 | toHalf(f32(b[i])) }) }},
+		"cvt.rn.f16x2": {2, func(d, a, b, _ *row) { d.set(func(i int) uint64 { return toF16(f32(a[i]))<<16 | toF16(f32(b[i])) }) }},
 		"cvt.rn.bf16x2": {2, func(d, a, b, _ *row) {
 			d.set(func(i int) uint64 { return toBrain(f32(a[i]))<<16 | toBrain(f32(b[i])) })
 		}},
@@ -27,11 +27,11 @@ func addConversions(t formulaTable) {
 			d.set(func(i int) uint64 { return toE4M3(f32(a[i]))<<8 | toE4M3(f32(b[i])) })
 		}},
 	}, "f32")
-	t["cvt.f32.f16"] = formula{1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return bits32(fromHalf(a[i])) }) }}
+	t["cvt.f32.f16"] = formula{1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return bits32(fromF16(a[i])) }) }}
 	t["cvt.f32.bf16"] = formula{1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return a[i] << 16 }) }}
 	t["cvt.rn.f32.f64"] = formula{1, func(d, a, _, _ *row) { d.set(func(i int) uint64 { return bits32(float32(f64(a[i]))) }) }}
 	t["cvt.rn.f16x2.e4m3x2"] = formula{1, func(d, a, _, _ *row) {
-		d.set(func(i int) uint64 { return toHalf(fromE4M3(a[i]>>8))<<16 | toHalf(fromE4M3(a[i])) })
+		d.set(func(i int) uint64 { return toF16(fromE4M3(a[i]>>8))<<16 | toF16(fromE4M3(a[i])) })
 	}}
 	for mode, round := range wholeRoundings {
 		t["cvt."+mode+".f32.f32"] = formula{1, func(d, a, _, _ *row) {
@@ -81,9 +81,9 @@ func saturate[T integer](x float64) T {
 	return T(x)
 }
 
-func fromHalf(bits uint64) float32 { return float16.Frombits(uint16(bits)).Float32() }
+func fromF16(bits uint64) float32 { return float16.Frombits(uint16(bits)).Float32() }
 
-func toHalf(x float32) uint64 {
+func toF16(x float32) uint64 {
 	if x != x {
 		return canonicalNaN >> 16
 	}

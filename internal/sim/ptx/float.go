@@ -40,7 +40,7 @@ func addFloatFormulas(t formulaTable) {
 		"min.NaN":  {2, func(d, a, b, _ *row) { d.set(func(i int) uint64 { return bits32(min(f32(a[i]), f32(b[i]))) }) }},
 		"max.NaN":  {2, func(d, a, b, _ *row) { d.set(func(i int) uint64 { return bits32(max(f32(a[i]), f32(b[i]))) }) }},
 	}, "f32")
-	t.add(halves(fromHalf, toHalf), "f16", "f16x2")
+	t.add(halves(fromF16, toF16), "f16", "f16x2")
 	t.add(halves(fromBrain, toBrain), "bf16", "bf16x2")
 }
 

@@ -19,7 +19,7 @@ func TestTimedRoundsReadRealOutputsAndAllocateNothing(t *testing.T) {
 	inputs, err := w.Inputs()
 	require.NoError(t, err)
 	r, err := harness.Connect(t.Context(), harness.Setup{Ranks: 1, Transport: harness.InProcess, Device: harness.CPU},
-		harness.Seat{Store: rendezvous.Memory(), Network: &inproc.Network{}})
+		harness.Enrollment{Store: rendezvous.Memory(), Network: &inproc.Network{}})
 	require.NoError(t, err)
 	defer r.Close()
 	l, err := layer.Open(t.Context(), r, w.Options, Routings, false)

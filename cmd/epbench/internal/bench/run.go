@@ -49,11 +49,11 @@ func (s RunSpec) Check(setup harness.Setup) error {
 
 // Run verifies a round, times rounds and verifies again. A wrong result is no error here: see the report's
 // Outcome, which is all that ranks other than 0 get.
-func Run(ctx context.Context, setup harness.Setup, spec RunSpec, watcher harness.Watcher) (RunReport, error) {
+func Run(ctx context.Context, setup harness.Setup, spec RunSpec, onProgress harness.ProgressFunc) (RunReport, error) {
 	if err := spec.Check(setup); err != nil {
 		return RunReport{}, err
 	}
-	report, err := runJob.Do(ctx, setup, spec, watcher)
+	report, err := runJob.Do(ctx, setup, spec, onProgress)
 	report.Notes = append(append([]string{}, setup.Notes()...), report.Notes...)
 	return report, err
 }

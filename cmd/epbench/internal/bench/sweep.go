@@ -97,7 +97,7 @@ func (m *Measurement) Point() Point {
 // Sweep runs the spec at every point of the axes, interleaved and repeated. Each repeat is a whole Run, with
 // ranks and connections of its own, so the intervals cover what varies from one start to the next.
 // Ranks other than 0 get only the Outcome.
-func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, repeats int, watcher harness.Watcher) (SweepReport, error) {
+func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, repeats int, onProgress harness.ProgressFunc) (SweepReport, error) {
 	if repeats < 2 {
 		return SweepReport{}, usage.Errorf("--repeats is %d, but it takes 2 at least to know the noise", repeats)
 	}
@@ -121,8 +121,8 @@ func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, re
 
 	runs, wrong := make([]RunReport, len(points)), make([]string, len(points))
 	trials, err := stats.Interleave(len(points), repeats, func(i int) (samples []float64, err error) {
-		if watcher != nil {
-			watcher(setup.Epoch, len(points)*repeats)
+		if onProgress != nil {
+			onProgress(setup.Epoch, len(points)*repeats)
 		}
 		setup.Epoch++
 		setup, spec := at(points[i])

@@ -39,17 +39,17 @@ func live(ctx context.Context, parent *launch.Parent) error {
 		return err
 	}
 	m := &member{config: hello.Config, parent: parent}
-	seat, setup := harness.SeatOf(parent), m.config.Setup
-	seat.Members, seat.MaxRanks = hello.Members, m.config.MaxRanks
+	enrollment, setup := harness.EnrollmentOf(parent), m.config.Setup
+	enrollment.Members, enrollment.MaxRanks = hello.Members, m.config.MaxRanks
 	if setup.Store != "" {
 		store, release, err := setup.OpenStore(ctx)
 		if err != nil {
 			return err
 		}
 		defer release()
-		seat.Store = store
+		enrollment.Store = store
 	}
-	if m.rank, err = harness.Connect(ctx, setup, seat); err != nil {
+	if m.rank, err = harness.Connect(ctx, setup, enrollment); err != nil {
 		return err
 	}
 	defer m.rank.Close()

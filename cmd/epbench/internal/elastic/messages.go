@@ -1,8 +1,8 @@
 // Package elastic runs a layer on ranks that join, leave and fail, and verifies every step that any of them takes.
 //
-// A [Troupe] is the parent's side: it starts ranks, changes the group between steps, and has it serve for a
+// A [Cluster] is the parent's side: it starts ranks, changes the group between steps, and has it serve for a
 // [Stint], during which the caller may kill, stop or cut off the ranks that it has named as doomed. The ranks
-// recover by themselves, through ep.Group.Agree. [Run] plays a plan on a troupe.
+// recover by themselves, through ep.Group.Agree. [Run] plays a plan on a cluster.
 package elastic
 
 import (
@@ -13,7 +13,7 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 )
 
-// Config is what all ranks of a troupe share.
+// Config is what all ranks of a cluster share.
 type Config struct {
 	Setup           harness.Setup // with a Store the ranks meet there, and otherwise in a directory of their own
 	Workload        bench.Workload

@@ -102,13 +102,13 @@ func (s Spec) config(setup harness.Setup) (Config, error) {
 }
 
 // Run plays a plan on ranks that it starts. A wrong result is no error here: see the report's Outcome.
-// The watcher, which may be nil, hears of each phase.
-func Run(ctx context.Context, setup harness.Setup, spec Spec, watcher harness.Watcher) (Report, error) {
+// onProgress, which may be nil, hears of each phase.
+func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness.ProgressFunc) (Report, error) {
 	config, err := spec.config(setup)
 	if err != nil {
 		return Report{}, err
 	}
-	t, err := NewTroupe(config)
+	t, err := NewCluster(config)
 	if err != nil {
 		return Report{}, err
 	}
@@ -120,8 +120,8 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, watcher harness.Wa
 		Notes: append([]string{}, setup.Notes()...),
 	}
 	for i, phase := range spec.Plan {
-		if watcher != nil {
-			watcher(i, len(spec.Plan))
+		if onProgress != nil {
+			onProgress(i, len(spec.Plan))
 		}
 		if len(phase.Ranks) < spec.Replicas {
 			report.Notes = append(report.Notes, fmt.Sprintf("phase %d has too few ranks for %d replicas, so each holds every expert", i, spec.Replicas))
@@ -138,7 +138,7 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, watcher harness.Wa
 	return report, t.Regroup(ctx, nil, 0)
 }
 
-func (s Spec) play(ctx context.Context, t *Troupe, i int) (PhaseReport, error) {
+func (s Spec) play(ctx context.Context, t *Cluster, i int) (PhaseReport, error) {
 	phase := s.Plan[i]
 	report := PhaseReport{Ranks: phase.Ranks, Failed: []int{}}
 	if err := startMissing(t, phase.Ranks); err != nil {
@@ -177,7 +177,7 @@ func (s Spec) play(ctx context.Context, t *Troupe, i int) (PhaseReport, error) {
 	return report, err
 }
 
-func startMissing(t *Troupe, ranks []int) error {
+func startMissing(t *Cluster, ranks []int) error {
 	for _, rank := range without(ranks, t.alive()) {
 		if err := t.Start(rank, ranks); err != nil {
 			return err

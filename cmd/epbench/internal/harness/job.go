@@ -43,26 +43,26 @@ func NewJob[Spec, Result any](name string, work func(context.Context, *Rank, Spe
 }
 
 // Do runs the job on a resolved setup. It starts the ranks and returns rank 0's result, or with a store,
-// is one rank and returns its own. An error is the first cause, not what followed from it. The watcher may be nil.
-func (j *Job[Spec, Result]) Do(ctx context.Context, setup Setup, spec Spec, watcher Watcher) (result Result, err error) {
+// is one rank and returns its own. An error is the first cause, not what followed from it. onProgress may be nil.
+func (j *Job[Spec, Result]) Do(ctx context.Context, setup Setup, spec Spec, onProgress ProgressFunc) (result Result, err error) {
 	if setup.Store == "" {
-		return j.launch(ctx, order[Spec]{setup, spec, watcher != nil}, watcher)
+		return j.launch(ctx, order[Spec]{setup, spec, onProgress != nil}, onProgress)
 	}
 	store, release, err := setup.OpenStore(ctx)
 	if err != nil {
 		return result, err
 	}
 	defer release()
-	r, err := Connect(ctx, setup, Seat{Rank: setup.Identity.Rank, LocalRank: setup.Identity.LocalRank, Store: store})
+	r, err := Connect(ctx, setup, Enrollment{Rank: setup.Identity.Rank, LocalRank: setup.Identity.LocalRank, Store: store})
 	if err != nil {
 		return result, err
 	}
 	defer r.Close()
-	return j.perform(ctx, r, spec, watcher)
+	return j.perform(ctx, r, spec, onProgress)
 }
 
-func (j *Job[Spec, Result]) launch(ctx context.Context, o order[Spec], watcher Watcher) (result Result, err error) {
-	crew, err := launch.NewCrew(o.Setup.Transport == InProcess)
+func (j *Job[Spec, Result]) launch(ctx context.Context, o order[Spec], onProgress ProgressFunc) (result Result, err error) {
+	launcher, err := launch.NewLauncher(o.Setup.Transport == InProcess)
 	if err != nil {
 		return result, err
 	}
@@ -70,7 +70,7 @@ func (j *Job[Spec, Result]) launch(ctx context.Context, o order[Spec], watcher W
 	defer cancel(nil)
 	ranks, ctx := errgroup.WithContext(ctx)
 	for rank := 0; rank < o.Setup.Ranks && ctx.Err() == nil; rank++ {
-		p, err := crew.Start(j.role, rank)
+		p, err := launcher.Start(j.role, rank)
 		ranks.Go(func() error {
 			if err != nil {
 				return err
@@ -82,7 +82,7 @@ func (j *Job[Spec, Result]) launch(ctx context.Context, o order[Spec], watcher W
 				case err != nil:
 					return err
 				case !n.Finished:
-					watcher(n.Done, n.Total)
+					onProgress(n.Done, n.Total)
 					continue
 				case rank == 0:
 					result = n.Result
@@ -93,10 +93,10 @@ func (j *Job[Spec, Result]) launch(ctx context.Context, o order[Spec], watcher W
 	}
 	interrupted := context.Cause(ctx)
 	if ranks.Wait() != nil || interrupted != nil {
-		crew.Close(0)
+		launcher.Close(0)
 		return result, context.Cause(ctx)
 	}
-	crew.Close(closingGrace)
+	launcher.Close(closingGrace)
 	return result, nil
 }
 
@@ -106,16 +106,16 @@ func (j *Job[Spec, Result]) serve(ctx context.Context, parent *launch.Parent) er
 	if err := parent.Receive(ctx, &o); err != nil {
 		return err
 	}
-	r, err := Connect(ctx, o.Setup, SeatOf(parent))
+	r, err := Connect(ctx, o.Setup, EnrollmentOf(parent))
 	if err != nil {
 		return err
 	}
 	defer r.Close()
-	var watcher Watcher
+	var onProgress ProgressFunc
 	if o.Watched && r.Rank == 0 {
-		watcher = func(done, total int) { _ = parent.Send(news[Result]{Done: done, Total: total}) }
+		onProgress = func(done, total int) { _ = parent.Send(news[Result]{Done: done, Total: total}) }
 	}
-	result, err := j.perform(ctx, r, o.Spec, watcher)
+	result, err := j.perform(ctx, r, o.Spec, onProgress)
 	if err != nil {
 		parent.Fail(err)
 		return nil
@@ -123,8 +123,8 @@ func (j *Job[Spec, Result]) serve(ctx context.Context, parent *launch.Parent) er
 	return parent.Send(news[Result]{Finished: true, Result: result})
 }
 
-func (j *Job[Spec, Result]) perform(ctx context.Context, r *Rank, spec Spec, watcher Watcher) (result Result, err error) {
-	defer r.Progress.watch(watcher)()
+func (j *Job[Spec, Result]) perform(ctx context.Context, r *Rank, spec Spec, onProgress ProgressFunc) (result Result, err error) {
+	defer r.Progress.watch(onProgress)()
 	err = r.together(ctx, j.name, func(ctx context.Context) (err error) {
 		result, err = j.work(ctx, r, spec)
 		return err

@@ -15,11 +15,11 @@ func (p *Progress) Expect(total int) { p.total.Store(int64(total)) }
 // Advance counts one unit as done.
 func (p *Progress) Advance() { p.done.Add(1) }
 
-// Watcher hears how far the work has got, a few times a second.
-type Watcher func(done, total int)
+// ProgressFunc hears how far the work has got, a few times a second.
+type ProgressFunc func(done, total int)
 
 // watch calls w, unless it is nil, until stop returns.
-func (p *Progress) watch(w Watcher) (stop func()) {
+func (p *Progress) watch(w ProgressFunc) (stop func()) {
 	if w == nil {
 		return func() {}
 	}

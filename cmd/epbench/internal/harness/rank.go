@@ -14,8 +14,8 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh"
 )
 
-// Seat is where a rank joins its job.
-type Seat struct {
+// Enrollment is where a rank joins its job.
+type Enrollment struct {
 	Rank, LocalRank int
 	Members         []int // that start together; by default 0 to Setup.Ranks-1
 	MaxRanks        int   // by default one more than the highest member
@@ -23,14 +23,14 @@ type Seat struct {
 	Network         *inproc.Network // for the inproc transport
 }
 
-// SeatOf returns the seat of a rank that was launched.
-func SeatOf(parent *launch.Parent) Seat {
-	return Seat{Rank: parent.Rank, LocalRank: parent.Rank, Store: parent.Store, Network: parent.Network}
+// EnrollmentOf returns the enrollment of a rank that was launched.
+func EnrollmentOf(parent *launch.Parent) Enrollment {
+	return Enrollment{Rank: parent.Rank, LocalRank: parent.Rank, Store: parent.Store, Network: parent.Network}
 }
 
 // Rank is one connected rank and its device.
 type Rank struct {
-	Seat
+	Enrollment
 	Setup  Setup
 	Mesh   *channels.Mesh
 	Device *Device
@@ -41,26 +41,26 @@ type Rank struct {
 }
 
 // Connect opens a rank's device, binds the process if the setup asks for it, and connects to the members.
-func Connect(ctx context.Context, setup Setup, seat Seat) (*Rank, error) {
-	if seat.Members == nil {
+func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, error) {
+	if enrollment.Members == nil {
 		for rank := range setup.Ranks {
-			seat.Members = append(seat.Members, rank)
+			enrollment.Members = append(enrollment.Members, rank)
 		}
 	}
-	near, err := locate(&setup, seat.LocalRank)
+	near, err := locate(&setup, enrollment.LocalRank)
 	if err != nil {
 		return nil, err
 	}
-	if setup.Bind && seat.Network == nil {
+	if setup.Bind && enrollment.Network == nil {
 		bind(near.cpus)
 	}
-	r := &Rank{Seat: seat, Setup: setup}
+	r := &Rank{Enrollment: enrollment, Setup: setup}
 	if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
 		return nil, err
 	}
 	r.Mesh, err = channels.Connect(ctx, channels.Config{
-		Rank: seat.Rank, Members: seat.Members, MaxRanks: seat.MaxRanks, Store: seat.Store,
-		Transport: r.transport(near.nic), Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(seat.Rank),
+		Rank: enrollment.Rank, Members: enrollment.Members, MaxRanks: enrollment.MaxRanks, Store: enrollment.Store,
+		Transport: r.transport(near.nic), Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(enrollment.Rank),
 	})
 	if err != nil {
 		r.Device.Close()

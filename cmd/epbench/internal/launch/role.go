@@ -40,7 +40,7 @@ func (r *Role) play(ctx context.Context, parent *Parent) {
 // Parent is a rank's handle on whoever started it.
 type Parent struct {
 	Rank    int
-	Store   rendezvous.Store // where the crew's ranks meet
+	Store   rendezvous.Store // where the launcher's ranks meet
 	Network *inproc.Network  // nil unless they are goroutines
 
 	line *line

@@ -22,7 +22,7 @@ func TestCheckerCatchesEveryPlantedFault(t *testing.T) {
 	inputs, gains := Generated{Router: router, Tokens: o.Tokens}, Gains(o.Experts)
 
 	r, err := harness.Connect(t.Context(), harness.Setup{Ranks: 1, Transport: harness.InProcess, Device: harness.CPU},
-		harness.Seat{Store: rendezvous.Memory(), Network: &inproc.Network{}})
+		harness.Enrollment{Store: rendezvous.Memory(), Network: &inproc.Network{}})
 	require.NoError(t, err)
 	defer r.Close()
 	l, err := Open(t.Context(), r, o, 1, false)

@@ -22,13 +22,13 @@ func TestHostsRecoverFromCutLinksAndOutliveTheStore(t *testing.T) {
 	config := configFor("auto", len(all))
 	config.Setup.Store, config.Setup.Job, config.Setup.NetDevices = "etcd://"+store.Address, "cut", "eth0"
 	config.Workload.Tokens, config.Setup.Verbose = 16, testing.Verbose()
-	troupe := newTroupe(t, config)
+	cluster := newCluster(t, config)
 
 	start := func(rank int) {
-		require.NoError(t, hosts[rank/2].do(func() error { return troupe.Start(rank, all) }))
+		require.NoError(t, hosts[rank/2].do(func() error { return cluster.Start(rank, all) }))
 	}
 	serveWhole := func(when string) {
-		tally, err := troupe.Serve(unlessHung(t), elastic.Stint{Steps: 5}, nil)
+		tally, err := cluster.Serve(unlessHung(t), elastic.Stint{Steps: 5}, nil)
 		require.NoError(t, err, when)
 		require.Zero(t, tally.LostSlots, when)
 		require.Len(t, tally.Accounts, len(all), when)
@@ -43,13 +43,13 @@ func TestHostsRecoverFromCutLinksAndOutliveTheStore(t *testing.T) {
 		}
 	}
 	rejoin := func(when string) {
-		require.NoError(t, troupe.Regroup(unlessHung(t), all, 1), when)
+		require.NoError(t, cluster.Regroup(unlessHung(t), all, 1), when)
 		serveWhole(when)
 	}
 	// cut drops packets without a word to either end, in the middle of a step.
 	cut := func(commands string) elastic.Tally {
 		stint := elastic.Stint{Steps: 3, Doomed: lastHost, After: 1, At: layer.DispatchSent, Timeout: 2 * time.Second}
-		tally, err := troupe.Serve(unlessHung(t), stint, func(e elastic.Event) {
+		tally, err := cluster.Serve(unlessHung(t), stint, func(e elastic.Event) {
 			if e.Kind == elastic.Cue && e.Rank == lastHost[0] {
 				require.NoError(t, hub.ip("%s", commands))
 			}
@@ -83,11 +83,11 @@ func TestHostsRecoverFromCutLinksAndOutliveTheStore(t *testing.T) {
 		agreed := tally.Accounts[rank].Agreements
 		assert.Equal(t, lastHost, agreed[len(agreed)-1], "rank %d", rank)
 	}
-	troupe.Kill(5)
+	cluster.Kill(5)
 	require.NoError(t, hub.ip("link set port2 master hub"))
 	store.Restart()
 	start(5)
 	rejoin("after the last host is back, with one old rank and one new")
 
-	require.NoError(t, troupe.Regroup(unlessHung(t), nil, 0))
+	require.NoError(t, cluster.Regroup(unlessHung(t), nil, 0))
 }

@@ -20,8 +20,8 @@ import (
 
 var transports = []string{"shm", "tcp", "rma"}
 
-// patience is the ranks' timeout, except while a test waits for it to run out.
-const patience = 30 * time.Second
+// deadline is the ranks' timeout, except while a test waits for it to run out.
+const deadline = 30 * time.Second
 
 // TestMain lets this program be a rank too.
 func TestMain(m *testing.M) {
@@ -37,7 +37,7 @@ func TestMain(m *testing.M) {
 // configFor returns a small layer, whose outputs to a peer still take several messages.
 func configFor(transport string, ranks int) elastic.Config {
 	return elastic.Config{
-		Setup: harness.Setup{Ranks: ranks, Transport: transport, Workers: 1, Channels: 2, Timeout: patience, Device: harness.CPU},
+		Setup: harness.Setup{Ranks: ranks, Transport: transport, Workers: 1, Channels: 2, Timeout: deadline, Device: harness.CPU},
 		Workload: bench.Workload{Routing: "uniform", Seed: 1, Options: layer.Options{
 			Tokens: 64, Hidden: 2048, Experts: 24, TopK: 4, IDType: "int32",
 			DType: "fp8", Combine: "exact", Layout: "contiguous", Alignment: 1,
@@ -46,16 +46,16 @@ func configFor(transport string, ranks int) elastic.Config {
 	}
 }
 
-func newTroupe(t *testing.T, config elastic.Config) *elastic.Troupe {
-	troupe, err := elastic.NewTroupe(config)
+func newCluster(t *testing.T, config elastic.Config) *elastic.Cluster {
+	cluster, err := elastic.NewCluster(config)
 	require.NoError(t, err)
-	t.Cleanup(troupe.Close)
-	return troupe
+	t.Cleanup(cluster.Close)
+	return cluster
 }
 
 // unlessHung returns a context that outlasts any wait that the ranks may make.
 func unlessHung(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*deadline)
 	t.Cleanup(cancel)
 	return ctx
 }

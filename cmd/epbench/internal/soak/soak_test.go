@@ -33,9 +33,9 @@ const elder = 1
 
 // soak is one transport's run.
 type soak struct {
-	t      *testing.T
-	troupe *elastic.Troupe
-	random *rand.Rand
+	t       *testing.T
+	cluster *elastic.Cluster
+	random  *rand.Rand
 
 	kills, doubleKills, stops, steps int
 	killNoticed, stopNoticed         []time.Duration
@@ -46,7 +46,7 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 	for i, transport := range transports {
 		t.Run(transport, func(t *testing.T) {
 			began := time.Now()
-			s := &soak{t: t, troupe: newTroupe(t, configFor(transport, len(soakRanks))), random: rand.New(rand.NewPCG(*soakSeed, uint64(i)))}
+			s := &soak{t: t, cluster: newCluster(t, configFor(transport, len(soakRanks))), random: rand.New(rand.NewPCG(*soakSeed, uint64(i)))}
 			s.heal()
 			// Every block of six has the same mix, so that a short run has each kind too.
 			block := []func(){s.kill, s.kill, s.kill, s.kill, s.killTwo, s.stop}
@@ -64,7 +64,7 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 				}
 			}
 			end := s.vitals()
-			require.NoError(t, s.troupe.Regroup(unlessHung(t), nil, 0))
+			require.NoError(t, s.cluster.Regroup(unlessHung(t), nil, 0))
 			t.Logf("%s, seed %d, %v\n%s", transport, *soakSeed, time.Since(began).Round(time.Second), s.figures(start, end))
 
 			assert.LessOrEqual(t, end.Descriptors, start.Descriptors, "descriptors")
@@ -82,7 +82,7 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 }
 
 func (s *soak) serve(stint elastic.Stint, hear func(elastic.Event)) elastic.Tally {
-	tally, err := s.troupe.Serve(unlessHung(s.t), stint, hear)
+	tally, err := s.cluster.Serve(unlessHung(s.t), stint, hear)
 	require.NoError(s.t, err, "after %d kills and %d stops, in %+v", s.kills+s.doubleKills, s.stops, stint)
 	s.steps += tally.Steps
 	return tally
@@ -91,15 +91,15 @@ func (s *soak) serve(stint elastic.Stint, hear func(elastic.Event)) elastic.Tall
 // heal starts the killed ranks again, and makes all ranks the group, with one or two replicas.
 func (s *soak) heal() {
 	for _, rank := range soakRanks {
-		if s.troupe.Process(rank) == nil {
-			require.NoError(s.t, s.troupe.Start(rank, soakRanks))
-			s.pids = append(s.pids, s.troupe.Process(rank).PID())
+		if s.cluster.Process(rank) == nil {
+			require.NoError(s.t, s.cluster.Start(rank, soakRanks))
+			s.pids = append(s.pids, s.cluster.Process(rank).PID())
 		}
 	}
-	for s.steps > 0 && s.troupe.Connecting() {
+	for s.steps > 0 && s.cluster.Connecting() {
 		s.serve(elastic.Stint{Steps: 2}, nil)
 	}
-	require.NoError(s.t, s.troupe.Regroup(unlessHung(s.t), soakRanks, 1+s.random.IntN(2)))
+	require.NoError(s.t, s.cluster.Regroup(unlessHung(s.t), soakRanks, 1+s.random.IntN(2)))
 	assert.Zero(s.t, s.serve(elastic.Stint{Steps: 2}, nil).LostSlots)
 }
 
@@ -144,7 +144,7 @@ func (s *soak) kill() {
 		if n.hear(e, stint.Doomed[0]); e.Kind == elastic.Cue {
 			s.dither()
 			n.strike()
-			s.troupe.Kill(e.Rank)
+			s.cluster.Kill(e.Rank)
 		}
 	})
 	s.kills, s.killNoticed = s.kills+1, append(s.killNoticed, n.took())
@@ -157,10 +157,10 @@ func (s *soak) killTwo() {
 	s.serve(stint, func(e elastic.Event) {
 		switch {
 		case e.Kind == elastic.Cue && e.Rank == first:
-			s.troupe.Kill(first)
-		case e.Kind == elastic.Failed && s.troupe.Process(second) != nil:
+			s.cluster.Kill(first)
+		case e.Kind == elastic.Failed && s.cluster.Process(second) != nil:
 			time.Sleep(time.Duration(s.random.IntN(10_000)) * time.Microsecond)
-			s.troupe.Kill(second)
+			s.cluster.Kill(second)
 		}
 	})
 	s.doubleKills++
@@ -178,9 +178,9 @@ func (s *soak) stop() {
 		case elastic.Cue:
 			s.dither()
 			n.strike()
-			require.NoError(s.t, s.troupe.Process(victim).Signal(syscall.SIGSTOP))
+			require.NoError(s.t, s.cluster.Process(victim).Signal(syscall.SIGSTOP))
 		case wakeAt:
-			require.NoError(s.t, s.troupe.Process(victim).Signal(syscall.SIGCONT))
+			require.NoError(s.t, s.cluster.Process(victim).Signal(syscall.SIGCONT))
 		}
 	})
 	woken := tally.Accounts[victim]
@@ -193,7 +193,7 @@ func (s *soak) vitals() elastic.Vitals {
 	var least elastic.Vitals
 	for i := range 5 {
 		time.Sleep(30 * time.Millisecond)
-		v, err := s.troupe.Vitals(unlessHung(s.t), elder)
+		v, err := s.cluster.Vitals(unlessHung(s.t), elder)
 		require.NoError(s.t, err)
 		if i > 0 {
 			v.Descriptors, v.Goroutines = min(v.Descriptors, least.Descriptors), min(v.Goroutines, least.Goroutines)

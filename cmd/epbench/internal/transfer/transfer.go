@@ -158,7 +158,7 @@ var job = harness.NewJob("transfer", runRank)
 
 // Run does the spec on every setting of the sweep, interleaved and repeated, each time on ranks of its own.
 // Wrong bytes are no error here: see the report's Outcome, which is all that ranks other than 0 get.
-func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, watcher harness.Watcher) (Report, error) {
+func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, onProgress harness.ProgressFunc) (Report, error) {
 	axes := bench.Axes{Tokens: []int{0}, DTypes: []string{""}, Transports: []string{""}, IDTypes: []string{""}, Workers: sweep.Workers, Channels: sweep.Channels}
 	points := axes.Points()
 	if err := inRange("--repeats", maxIters, sweep.Repeats); err != nil {
@@ -176,8 +176,8 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, watch
 
 	runs, wrong := make([][]run, len(points)), ""
 	_, err := stats.Interleave(len(points), sweep.Repeats, func(i int) ([]float64, error) {
-		if watcher != nil {
-			watcher(setup.Epoch, len(points)*sweep.Repeats)
+		if onProgress != nil {
+			onProgress(setup.Epoch, len(points)*sweep.Repeats)
 		}
 		setup.Epoch++
 		setup.Workers, setup.Channels = points[i].Workers, points[i].Channels

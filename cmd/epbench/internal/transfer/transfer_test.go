@@ -42,7 +42,7 @@ func TestEveryOperationIsTimedAndVerified(t *testing.T) {
 }
 
 func TestBlocksThatDidNotArriveAreFound(t *testing.T) {
-	r, err := harness.Connect(t.Context(), inProcess(1), harness.Seat{Store: rendezvous.Memory(), Network: &inproc.Network{}})
+	r, err := harness.Connect(t.Context(), inProcess(1), harness.Enrollment{Store: rendezvous.Memory(), Network: &inproc.Network{}})
 	require.NoError(t, err)
 	defer r.Close()
 	a, err := openArena(r, smallSpec(Write))

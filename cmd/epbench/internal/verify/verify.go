@@ -47,11 +47,11 @@ var job = harness.NewJob("verify", work)
 
 // Run runs the cases on a resolved setup. A wrong result fails its case, and the others still run.
 // An error, such as a lost rank, ends the run.
-func Run(ctx context.Context, setup harness.Setup, spec Spec, watcher harness.Watcher) (Report, error) {
+func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness.ProgressFunc) (Report, error) {
 	if _, err := spec.cases(setup); err != nil {
 		return Report{}, err
 	}
-	return job.Do(ctx, setup, spec, watcher)
+	return job.Do(ctx, setup, spec, onProgress)
 }
 
 func (s Spec) cases(setup harness.Setup) ([]scenario, error) {

@@ -41,15 +41,15 @@ func (k Key) random(use int) *rand.Rand { return rand.New(rand.NewPCG(k.hash(use
 func (k Key) Row(row []uint16, token int) {
 	const (
 		block       = 128
-		lanes       = 0x0001_0001_0001_0001 // four values to a word
-		randomBits  = 0x83ff * lanes        // the sign, three bits of exponent and the fraction
+		perWord     = 0x0001_0001_0001_0001 // four values to a word
+		randomBits  = 0x83ff * perWord      // the sign, three bits of exponent and the fraction
 		minExponent = 127 - 10
 	)
 	state := k.hash(forRows, token)
 	var exponents uint64
 	for i := 0; i < len(row); i += 4 {
 		if i%block == 0 {
-			exponents = (minExponent + mix(^state)%8) << 7 * lanes
+			exponents = (minExponent + mix(^state)%8) << 7 * perWord
 		}
 		state += golden
 		word := mix(state)&randomBits + exponents

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const patience = 5 * time.Second
+const timeout = 5 * time.Second
 
 // Ticket says where to ask. Anyone can list socket names, so it has a password too.
 type Ticket struct{ Socket, Password string }
@@ -48,7 +48,7 @@ func Serve(fd int) (*Server, error) {
 
 func (s *Server) answer(conn *net.UnixConn, fd int) {
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(timeout))
 	password := make([]byte, len(s.Ticket.Password))
 	if _, err := io.ReadFull(conn, password); err == nil && subtle.ConstantTimeCompare(password, []byte(s.Ticket.Password)) == 1 {
 		_, _, _ = conn.WriteMsgUnix([]byte{1}, unix.UnixRights(fd), nil) // the caller notices a failure
@@ -68,7 +68,7 @@ func Fetch(ticket Ticket) (int, error) {
 		return -1, err
 	}
 	defer conn.Close()
-	_ = conn.SetDeadline(time.Now().Add(patience))
+	_ = conn.SetDeadline(time.Now().Add(timeout))
 	if _, err := io.WriteString(conn, ticket.Password); err != nil {
 		return -1, err
 	}

@@ -9,17 +9,17 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// The watcher's longest naps. A replayed graph cannot wake it, so when it has to send for the
+// The proxy's longest naps. A replayed graph cannot wake it, so when it has to send for the
 // kernels, the first step after a long pause is late by up to the shorter one.
 const (
 	longestNapSending = 5 * time.Millisecond
 	longestNap        = 20 * time.Millisecond
 )
 
-// watcher is the host thread of a group on a GPU. It sends what kernels have signalled to the peers that
+// proxy is the host thread of a group on a GPU. It sends what kernels have signalled to the peers that
 // do not map the window, and judges the peers that kernels wait for. It makes no CUDA call that waits
-// for the device, so nothing that a kernel needs can be stuck behind that kernel. A nil watcher does nothing.
-type watcher struct {
+// for the device, so nothing that a kernel needs can be stuck behind that kernel. A nil proxy does nothing.
+type proxy struct {
 	g       *Group
 	spans   []link.Span
 	sending atomic.Bool
@@ -28,14 +28,14 @@ type watcher struct {
 	done    chan struct{}
 }
 
-func startWatcher(g *Group) *watcher {
-	w := &watcher{g: g, wakeUp: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{})}
+func startProxy(g *Group) *proxy {
+	w := &proxy{g: g, wakeUp: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{})}
 	w.runOnce()
 	go w.run()
 	return w
 }
 
-func (w *watcher) wake() {
+func (w *proxy) wake() {
 	if w == nil || !w.sending.Load() {
 		return
 	}
@@ -45,14 +45,14 @@ func (w *watcher) wake() {
 	}
 }
 
-func (w *watcher) stop() {
+func (w *proxy) stop() {
 	if w != nil {
 		close(w.quit)
 		<-w.done
 	}
 }
 
-func (w *watcher) run() {
+func (w *proxy) run() {
 	defer close(w.done)
 	driver, timer := w.g.driver, time.NewTimer(0)
 	moved, polling := mesh.Now(), false
@@ -89,43 +89,43 @@ func (w *watcher) run() {
 		case <-w.wakeUp:
 			moved = mesh.Now()
 		case <-w.quit:
-			w.endVigils()
+			w.endWatchdogs()
 			return
 		default:
 		}
 	}
 }
 
-func (w *watcher) endVigils() {
-	w.g.watching.Lock()
-	defer w.g.watching.Unlock()
-	for rank := range w.g.pairs {
-		if p := w.g.pairs[rank].Load(); p != nil {
-			p.kernelVigil.End()
+func (w *proxy) endWatchdogs() {
+	w.g.proxyMu.Lock()
+	defer w.g.proxyMu.Unlock()
+	for rank := range w.g.sessions {
+		if p := w.g.sessions[rank].Load(); p != nil {
+			p.kernelWatchdog.End()
 		}
 	}
 }
 
 // runOnce looks at every active pair, and reports whether it sent anything. Any goroutine may call it.
-func (w *watcher) runOnce() (sent bool) {
+func (w *proxy) runOnce() (sent bool) {
 	if w == nil {
 		return false
 	}
 	g := w.g
-	g.watching.Lock()
-	defer g.watching.Unlock()
-	g.Queue.Mail().SetPatience(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
+	g.proxyMu.Lock()
+	defer g.proxyMu.Unlock()
+	g.Queue.StatusBlock().SetTimeout(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
 	sending := false
-	for rank := range g.pairs {
-		p := g.pairs[rank].Load()
+	for rank := range g.sessions {
+		p := g.sessions[rank].Load()
 		if p == nil {
 			continue
 		}
 		if !p.active.Load() || !w.judge(p) {
-			p.kernelVigil.End()
+			p.kernelWatchdog.End()
 			continue
 		}
-		if p.outlet != nil {
+		if p.sender != nil {
 			sending, sent = true, w.forward(p) || sent
 		}
 	}
@@ -133,38 +133,38 @@ func (w *watcher) runOnce() (sent bool) {
 	return sent
 }
 
-// judge keeps the vigil for a kernel's wait, and reports whether the pair is still active.
-func (w *watcher) judge(p *Pair) bool {
-	mail := w.g.Queue.Mail()
-	if mail.Masked(p.Rank) == p.session {
+// judge keeps the watchdog for a kernel's wait, and reports whether the pair is still active.
+func (w *proxy) judge(p *Session) bool {
+	status := w.g.Queue.StatusBlock()
+	if status.Masked(p.Rank) == p.id {
 		if p.cause() == nil {
 			p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d did not answer within the kernels' own deadline", p.Rank))
 		}
 		w.g.end(p, p.cause())
 		return false
 	}
-	if wait := mail.Waiting(p.Rank); wait != p.kernelWait {
-		p.kernelVigil.End()
+	if wait := status.Waiting(p.Rank); wait != p.kernelWait {
+		p.kernelWatchdog.End()
 		if p.kernelWait = wait; wait != 0 {
-			p.kernelVigil.Begin(p.peer)
+			p.kernelWatchdog.Begin(p.peer)
 		}
 	}
-	if p.kernelVigil.Active() {
-		p.kernelVigil.Check()
+	if p.kernelWatchdog.Active() {
+		p.kernelWatchdog.Check()
 	}
 	if p.cause() != nil {
-		mail.GiveUp(p.Rank, p.session)
+		status.GiveUp(p.Rank, p.id)
 	}
 	return true
 }
 
 // forward sends the data and the signal of each half that a kernel has signalled in our own window.
-func (w *watcher) forward(p *Pair) (sent bool) {
+func (w *proxy) forward(p *Session) (sent bool) {
 	g := w.g
 	for area := range g.Layout.Areas {
 		for _, half := range [...]int{wire.Dispatch, wire.Combine} {
 			value := p.ours[half+area].Load()
-			if value == p.sent[half+area] || uint32(value>>32) != p.session {
+			if value == p.sent[half+area] || uint32(value>>32) != p.id {
 				continue
 			}
 			w.spans = w.spans[:0]
@@ -174,7 +174,7 @@ func (w *watcher) forward(p *Pair) (sent bool) {
 				w.spans = g.config.GatherCombine(w.spans, g, p, area)
 			}
 			p.sent[half+area], sent = value, true
-			p.outlet.Send(p.source, w.spans, half+area, value)
+			p.sender.Send(p.source, w.spans, half+area, value)
 		}
 	}
 	return sent

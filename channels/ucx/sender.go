@@ -11,9 +11,9 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
-// outlet cuts spans into messages, and deals them to the channels in turn. Each transfer starts on the
+// sender cuts spans into messages, and deals them to the channels in turn. Each transfer starts on the
 // first channel, whose worker the caller drives, so a small one wakes no other thread.
-type outlet struct {
+type sender struct {
 	link      *peerLink
 	inbox     descriptor
 	keys      []remoteKey // for puts: one for each channel
@@ -33,12 +33,12 @@ type transfer struct {
 	unflushed atomic.Int32
 }
 
-func (l *peerLink) OpenOutlet(packed []byte) (link.Outlet, error) {
+func (l *peerLink) OpenSender(packed []byte) (link.Sender, error) {
 	theirs, err := decodeDescriptor(packed)
 	if err != nil {
 		return nil, err
 	}
-	o := &outlet{link: l, inbox: theirs}
+	o := &sender{link: l, inbox: theirs}
 	for i := range o.transfers {
 		o.transfers[i].signal = i
 	}
@@ -53,7 +53,7 @@ func (l *peerLink) OpenOutlet(packed []byte) (link.Outlet, error) {
 	return o, nil
 }
 
-func (o *outlet) Send(source link.Region, spans []link.Span, signal int, value uint64) {
+func (o *sender) Send(source link.Region, spans []link.Span, signal int, value uint64) {
 	r, t := source.(*region), &o.transfers[signal]
 	m, maxSpans := &t.open, o.link.channels[0].worker.maxSpans
 	base := uintptr(unsafe.Pointer(unsafe.SliceData(r.bytes)))
@@ -86,14 +86,14 @@ func (o *outlet) Send(source link.Region, spans []link.Span, signal int, value u
 }
 
 // deal queues the open message on the transfer's next channel.
-func (o *outlet) deal(t *transfer) {
+func (o *sender) deal(t *transfer) {
 	m, i := &t.open, t.messages%len(o.link.channels)
 	m.c.kind = C.EPM_SEND
 	if o.link.puts {
 		m.c.kind, m.c.inbox, m.c.rkey = C.EPM_PUT, C.uint64_t(o.inbox.Address), o.keys[i].handle
 	}
 	m.c.head.gate, m.c.head.token, m.c.head.signal = C.uint32_t(o.inbox.Gate), C.uint64_t(o.inbox.Token), C.uint16_t(t.signal)
-	m.outlet = o
+	m.sender = o
 	o.link.channels[i].enqueue(m)
 	t.messages, t.bytes = t.messages+1, t.bytes+m.bytes
 	m.c.head.spans, m.c.head.value, m.bytes, m.gpu = 0, 0, 0, nil
@@ -101,7 +101,7 @@ func (o *outlet) deal(t *transfer) {
 
 // finish ends a transfer. An active message carries the signal with the total, and the receiver counts.
 // Puts are flushed on every channel that had some, and only then is the signal put.
-func (o *outlet) finish(t *transfer, value uint64) {
+func (o *sender) finish(t *transfer, value uint64) {
 	if !o.link.puts {
 		t.open.c.head.value, t.open.c.head.total = C.uint64_t(value), C.uint64_t(t.bytes+t.open.bytes)
 	}
@@ -113,26 +113,26 @@ func (o *outlet) finish(t *transfer, value uint64) {
 	}
 	t.value.Store(value)
 	t.unflushed.Store(int32(len(used)))
-	flush := message{c: C.epm_message{kind: C.EPM_FLUSH}, receipt: receipt{outlet: o, flushes: t}}
+	flush := message{c: C.epm_message{kind: C.EPM_FLUSH}, receipt: receipt{sender: o, flushes: t}}
 	for _, ch := range used {
 		ch.enqueue(&flush)
 	}
 }
 
 // left is told of each message that has left, under its worker's lock.
-func (o *outlet) left(ch *channel, flushed *transfer) {
+func (o *sender) left(ch *channel, flushed *transfer) {
 	if flushed == nil || flushed.unflushed.Add(-1) > 0 {
 		return
 	}
-	m := message{receipt: receipt{outlet: o}}
+	m := message{receipt: receipt{sender: o}}
 	m.c.kind, m.c.inbox, m.c.rkey = C.EPM_PUT_SIGNAL, C.uint64_t(o.inbox.Address), o.keys[ch.index].handle
 	m.c.head.signal, m.c.head.value = C.uint16_t(flushed.signal), C.uint64_t(flushed.value.Load())
 	ch.enqueue(&m)
 }
 
-func (o *outlet) Idle() bool { return o.unsent.Load() == 0 }
+func (o *sender) Idle() bool { return o.unsent.Load() == 0 }
 
-func (o *outlet) Close() {
+func (o *sender) Close() {
 	for _, key := range o.keys {
 		key.Close()
 	}

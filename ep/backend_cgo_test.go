@@ -19,14 +19,14 @@ func init() {
 	}
 	// Streams that share one of the card's queues run in turn, so a waiting kernel would hold up its peer's.
 	os.Setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-	gpuBeds = sync.OnceValue(findGPUBeds)
+	gpuBackends = sync.OnceValue(findGPUBackends)
 }
 
-func seatOn(ordinal int, config cuda.Config) seat {
+func openerOn(ordinal int, config cuda.Config) opener {
 	return func() (gpu, error) { return cuda.Open(ordinal, config) }
 }
 
-func findGPUBeds() []bed {
+func findGPUBackends() []backend {
 	count, err := cuda.Count()
 	if err != nil {
 		return nil
@@ -36,20 +36,20 @@ func findGPUBeds() []bed {
 		panic(err)
 	}
 	onHost, onDevice := cuda.Config{Window: cuda.HostWindow}, cuda.Config{Window: cuda.DeviceWindow}
-	beds := slices.Concat(
-		bedsOf("device", []seat{seatOn(0, onDevice)}, "inproc", "copy", "shm", "tcp", "rma", "direct"),
-		bedsOf("host", []seat{seatOn(0, onHost)}, "inproc", "copy", "shm", "tcp", "rma"),
-		bedsOf("mixed", []seat{seatOn(0, onDevice), nil, seatOn(0, onHost)}, "inproc", "copy", "shm"),
-		bedsOf("budget", []seat{seatOn(0, cuda.Config{Multiprocessors: 1})}, "inproc"),
+	backends := slices.Concat(
+		backendsOf("device", []opener{openerOn(0, onDevice)}, "inproc", "copy", "shm", "tcp", "rma", "direct"),
+		backendsOf("host", []opener{openerOn(0, onHost)}, "inproc", "copy", "shm", "tcp", "rma"),
+		backendsOf("mixed", []opener{openerOn(0, onDevice), nil, openerOn(0, onHost)}, "inproc", "copy", "shm"),
+		backendsOf("budget", []opener{openerOn(0, cuda.Config{Multiprocessors: 1})}, "inproc"),
 	)
 	if count == 1 {
-		return beds
+		return backends
 	}
-	var several []seat
+	var several []opener
 	for ordinal := range count {
-		several = append(several, seatOn(ordinal, onDevice))
+		several = append(several, openerOn(ordinal, onDevice))
 	}
-	return append(beds, bedsOf("several", several, "inproc", "tcp")...)
+	return append(backends, backendsOf("several", several, "inproc", "tcp")...)
 }
 
 func (r *rank) cuda() *cuda.Device { return r.gpu.(*cuda.Device) }

@@ -27,8 +27,8 @@ func TestMain(m *testing.M) {
 
 type arguments struct{ a, b, n uintptr }
 
-// A rig is an open device with the test kernels and a stream. Closing its context cleans everything up.
-type rig struct {
+// A harness is an open device with the test kernels and a stream. Closing its context cleans everything up.
+type harness struct {
 	*launcher.Context
 	t      *testing.T
 	module *launcher.Module
@@ -43,10 +43,10 @@ func must[T any](value T, err error) func(*testing.T) T {
 	}
 }
 
-func open(t *testing.T, ordinal int) *rig {
+func open(t *testing.T, ordinal int) *harness {
 	c := must(must(Driver())(t).Open(ordinal))(t)
 	t.Cleanup(func() { require.NoError(t, c.Close()) })
-	return &rig{c, t, must(c.LoadModule(kernels))(t), must(c.CreateStream())(t)}
+	return &harness{c, t, must(c.LoadModule(kernels))(t), must(c.CreateStream())(t)}
 }
 
 func lockThread(t *testing.T) {
@@ -70,14 +70,14 @@ func requireResult(t *testing.T, want result, err error) {
 
 func second[T any](_ T, err error) error { return err }
 
-func (r *rig) function(name string) *launcher.Function { return must(r.module.Function(name))(r.t) }
+func (r *harness) function(name string) *launcher.Function { return must(r.module.Function(name))(r.t) }
 
-func (r *rig) launch(stream uintptr, name string, threads int, args arguments) error {
+func (r *harness) launch(stream uintptr, name string, threads int, args arguments) error {
 	return r.Launch(r.function(name), 1, threads, stream, unsafe.Pointer(&args), unsafe.Sizeof(args))
 }
 
 // run launches one block and waits for it.
-func (r *rig) run(name string, threads int, args arguments) error {
+func (r *harness) run(name string, threads int, args arguments) error {
 	require.NoError(r.t, r.launch(r.stream, name, threads, args))
 	return r.SynchronizeStream(r.stream)
 }
@@ -86,14 +86,14 @@ func asBytes(words []uint32) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), 4*len(words))
 }
 
-func (r *rig) upload(words ...uint32) uintptr {
+func (r *harness) upload(words ...uint32) uintptr {
 	address := must(r.Alloc(4 * len(words)))(r.t)
 	require.NoError(r.t, r.CopyToDevice(address, asBytes(words), r.stream))
 	require.NoError(r.t, r.SynchronizeStream(r.stream))
 	return address
 }
 
-func (r *rig) download(address uintptr, n int) []uint32 {
+func (r *harness) download(address uintptr, n int) []uint32 {
 	words := make([]uint32, n)
 	require.NoError(r.t, r.CopyToHost(asBytes(words), address, r.stream))
 	require.NoError(r.t, r.SynchronizeStream(r.stream))
@@ -101,14 +101,14 @@ func (r *rig) download(address uintptr, n int) []uint32 {
 }
 
 // flag returns a pinned word that holds zero, and its device address.
-func (r *rig) flag() (*atomic.Uint32, uintptr) {
+func (r *harness) flag() (*atomic.Uint32, uintptr) {
 	host := must(r.HostAlloc(4))(r.t)
 	clear(host)
 	return (*atomic.Uint32)(unsafe.Pointer(&host[0])), must(r.DevicePointer(host))(r.t)
 }
 
 // hold blocks a stream with a waiting kernel until the returned function is called.
-func (r *rig) hold(stream uintptr) (release func()) {
+func (r *harness) hold(stream uintptr) (release func()) {
 	word, address := r.flag()
 	require.NoError(r.t, r.launch(stream, "await", 1, arguments{a: address}))
 	return func() { word.Store(1) }

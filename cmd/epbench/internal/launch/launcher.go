@@ -22,8 +22,8 @@ import (
 // Command is the first argument of a rank process.
 const Command = "launched-rank"
 
-// Crew is the ranks of one job. It is safe for concurrent use.
-type Crew struct {
+// Launcher is the ranks of one job. It is safe for concurrent use.
+type Launcher struct {
 	directory string           // the store of processes
 	store     rendezvous.Store // and of goroutines
 	network   *inproc.Network
@@ -32,20 +32,20 @@ type Crew struct {
 	started []*Process
 }
 
-// NewCrew returns a crew with no ranks yet, which must be closed. With inProcess its ranks are goroutines.
-func NewCrew(inProcess bool) (*Crew, error) {
+// NewLauncher returns a launcher with no ranks yet, which must be closed. With inProcess its ranks are goroutines.
+func NewLauncher(inProcess bool) (*Launcher, error) {
 	if inProcess {
-		return &Crew{store: rendezvous.Memory(), network: &inproc.Network{}}, nil
+		return &Launcher{store: rendezvous.Memory(), network: &inproc.Network{}}, nil
 	}
 	directory, err := os.MkdirTemp("", "epbench-")
 	if err != nil {
 		return nil, fmt.Errorf("cannot make a directory for the ranks to meet in (set TMPDIR): %w", err)
 	}
-	return &Crew{directory: directory}, nil
+	return &Launcher{directory: directory}, nil
 }
 
 // Start starts a rank in a role. To replace a rank, kill it and start its number again.
-func (c *Crew) Start(role *Role, rank int) (*Process, error) {
+func (c *Launcher) Start(role *Role, rank int) (*Process, error) {
 	ours, theirs, err := newLine()
 	if err != nil {
 		return nil, fmt.Errorf("cannot start rank %d: %w", rank, err)
@@ -64,7 +64,7 @@ func (c *Crew) Start(role *Role, rank int) (*Process, error) {
 	return p, nil
 }
 
-func (c *Crew) startGoroutine(p *Process, role *Role, socket *os.File) {
+func (c *Launcher) startGoroutine(p *Process, role *Role, socket *os.File) {
 	ctx, cancel := context.WithCancel(context.Background())
 	parent := &Parent{Rank: p.Rank, Store: c.store, Network: c.network, line: listen(socket)}
 	p.kill = func() {
@@ -80,7 +80,7 @@ func (c *Crew) startGoroutine(p *Process, role *Role, socket *os.File) {
 	}()
 }
 
-func (c *Crew) startProcess(p *Process, role *Role, socket *os.File) error {
+func (c *Launcher) startProcess(p *Process, role *Role, socket *os.File) error {
 	defer socket.Close()
 	self, err := os.Executable()
 	if err != nil {
@@ -104,20 +104,20 @@ func (c *Crew) startProcess(p *Process, role *Role, socket *os.File) error {
 }
 
 // Close gives the ranks the grace to end by themselves, dismisses those that have not, and removes the directory.
-func (c *Crew) Close(grace time.Duration) {
+func (c *Launcher) Close(grace time.Duration) {
 	c.mu.Lock()
 	started := c.started
 	c.started = nil
 	c.mu.Unlock()
 
-	patience, cancel := context.WithTimeout(context.Background(), grace)
+	deadline, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
 	var all sync.WaitGroup
 	for _, p := range started {
 		all.Go(func() {
 			select {
 			case <-p.ended:
-			case <-patience.Done():
+			case <-deadline.Done():
 				p.dismiss()
 			}
 			p.line.close()

@@ -9,17 +9,17 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// Allocated memory is lent to a peer when that first needs it, and stays in being until the peer has
+// Allocated memory is exported to a peer when that first needs it, and stays in being until the peer has
 // returned it or failed: a put to memory that has gone would crash its target, or break the channel.
 //
 // Each allocation starts with one line for every rank, where that rank's inbox begins. The line has a
-// signal for each chunk in flight, and a grant, by which a peer that maps the memory knows that it still may.
+// signal for each chunk in flight, and a lease, by which a peer that maps the memory knows that it still may.
 const (
 	lineBytes = 8 * link.Signals
-	grantWord = link.Signals - 1
+	leaseWord = link.Signals - 1
 
-	grantEnded    = 0
-	grantReleased = 1
+	leaseEnded    = 0
+	leaseReleased = 1
 )
 
 func headBytes(ranks int) int {
@@ -31,13 +31,13 @@ func (e *Endpoint) word(m link.Mapping, rank, word int) *atomic.Uint64 {
 	return wire.At[atomic.Uint64](m.Bytes(), rank*lineBytes+8*word)
 }
 
-// lend lets the peer reach memory that is alive, unless it can already.
-func (l *lane) lend(m *memory) error {
-	if _, lent := m.loans[l]; lent {
+// export lets the peer reach memory that is alive, unless it can already.
+func (l *conn) export(m *memory) error {
+	if _, exported := m.exports[l]; exported {
 		return nil
 	}
 	e := l.endpoint
-	f := &frame{kind: frameLend, region: m.id, size: m.size, chunk: e.newID(), body: m.allocation.Descriptor()}
+	f := &frame{kind: frameExport, region: m.id, size: m.size, chunk: e.newID(), body: m.allocation.Descriptor()}
 	var inbox link.Inbox
 	if l.peer != nil {
 		var err error
@@ -46,48 +46,48 @@ func (l *lane) lend(m *memory) error {
 		}
 		f.inbox = inbox.Descriptor()
 	}
-	m.loans[l] = inbox
-	e.word(m.allocation, l.rank, grantWord).Store(f.chunk)
+	m.exports[l] = inbox
+	e.word(m.allocation, l.rank, leaseWord).Store(f.chunk)
 	l.post(f)
 	return nil
 }
 
-func (l *lane) takeAsk(f *frame) {
+func (l *conn) takeAsk(f *frame) {
 	m, err := l.endpoint.regions[f.region], releasedBy(l.endpoint.rank)
 	if m != nil && m.dead == nil && m.allocated {
-		err = l.lend(m)
+		err = l.export(m)
 	}
 	if err != nil {
 		l.post(&frame{kind: frameRevoke, region: f.region, err: err})
 	}
 }
 
-// endLoan shuts the peer out of one of this rank's regions.
-func (l *lane) endLoan(m *memory) {
-	inbox, lent := m.loans[l]
-	if !lent {
+// endExport shuts the peer out of one of this rank's regions.
+func (l *conn) endExport(m *memory) {
+	inbox, exported := m.exports[l]
+	if !exported {
 		return
 	}
 	if inbox != nil {
 		inbox.Close()
 	}
 	if m.dead == nil {
-		l.endpoint.word(m.allocation, l.rank, grantWord).Store(grantEnded)
+		l.endpoint.word(m.allocation, l.rank, leaseWord).Store(leaseEnded)
 	}
-	delete(m.loans, l)
+	delete(m.exports, l)
 }
 
-// borrow returns one of the peer's allocations, which it asks for if need be.
-func (l *lane) borrow(d Descriptor) *memory {
-	if l.borrowed[d.id] == nil {
-		l.borrowed[d.id] = &memory{id: d.id, owner: l.rank, size: d.size, allocated: true, awaited: true}
+// importMemory returns one of the peer's allocations, which it asks for if need be.
+func (l *conn) importMemory(d Descriptor) *memory {
+	if l.imported[d.id] == nil {
+		l.imported[d.id] = &memory{id: d.id, owner: l.rank, size: d.size, allocated: true, awaited: true}
 		l.post(&frame{kind: frameAsk, region: d.id})
 	}
-	return l.borrowed[d.id]
+	return l.imported[d.id]
 }
 
-func (l *lane) takeLend(f *frame) {
-	e, m := l.endpoint, l.borrowed[f.region]
+func (l *conn) takeExport(f *frame) {
+	e, m := l.endpoint, l.imported[f.region]
 	if m != nil && !m.awaited {
 		return
 	}
@@ -97,7 +97,7 @@ func (l *lane) takeLend(f *frame) {
 	}
 	if m == nil {
 		m = &memory{id: f.region, owner: l.rank, size: f.size, allocated: true}
-		l.borrowed[m.id] = m
+		l.imported[m.id] = m
 	}
 	m.awaited, m.inbox = false, f.inbox
 
@@ -116,12 +116,12 @@ func (l *lane) takeLend(f *frame) {
 		l.refuse("a region that is shorter than it says")
 	default:
 		m.host = mapping.Bytes()[e.headBytes:][:m.size]
-		m.grant, m.granted = e.word(mapping, e.rank, grantWord), f.chunk
+		m.lease, m.leased = e.word(mapping, e.rank, leaseWord), f.chunk
 	}
 }
 
-func (l *lane) takeRevoke(f *frame) {
-	m := l.borrowed[f.region]
+func (l *conn) takeRevoke(f *frame) {
+	m := l.imported[f.region]
 	if m == nil || slices.Contains(l.revoked, m) {
 		return
 	}
@@ -132,9 +132,9 @@ func (l *lane) takeRevoke(f *frame) {
 }
 
 // returnRevoked lets go of the revoked regions that nothing is being sent to any more.
-func (l *lane) returnRevoked() {
+func (l *conn) returnRevoked() {
 	l.revoked = slices.DeleteFunc(l.revoked, func(m *memory) bool {
-		if m.uses > 0 || m.outlet != nil && !m.outlet.Idle() {
+		if m.uses > 0 || m.sender != nil && !m.sender.Idle() {
 			return false
 		}
 		l.forget(m)
@@ -144,14 +144,14 @@ func (l *lane) returnRevoked() {
 }
 
 // forget closes what reaches a dead region of the peer's.
-func (l *lane) forget(m *memory) {
+func (l *conn) forget(m *memory) {
 	l.endpoint.awaitCallersCopies()
-	if m.outlet != nil {
-		m.outlet.Close()
-		l.outlets = slices.DeleteFunc(l.outlets, func(o link.Outlet) bool { return o == m.outlet })
+	if m.sender != nil {
+		m.sender.Close()
+		l.senders = slices.DeleteFunc(l.senders, func(o link.Sender) bool { return o == m.sender })
 	}
 	if m.mapping != nil {
 		m.mapping.Close()
 	}
-	delete(l.borrowed, m.id)
+	delete(l.imported, m.id)
 }

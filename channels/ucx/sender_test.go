@@ -18,15 +18,15 @@ import (
 
 const (
 	testBytes = 4 << 20
-	patience  = 20 * time.Second
+	timeout   = 20 * time.Second
 )
 
-// route is an outlet on one driver to an inbox on another.
+// route is a sender on one driver to an inbox on another.
 type route struct {
 	link           *peerLink
 	source, target link.Region
 	inbox          link.Inbox
-	outlet         link.Outlet
+	sender         link.Sender
 }
 
 func newDriver(t *testing.T, transport Transport) link.Driver {
@@ -39,9 +39,9 @@ func newDriver(t *testing.T, transport Transport) link.Driver {
 
 func newRoute(t *testing.T, transport Transport) *route {
 	from, to := newDriver(t, transport), newDriver(t, transport)
-	out, err := from.Connect(t.Context(), 1, to.Card(), func(error) {})
+	out, err := from.Connect(t.Context(), 1, to.WorkerAddress(), func(error) {})
 	require.NoError(t, err)
-	back, err := to.Connect(t.Context(), 0, from.Card(), func(error) {})
+	back, err := to.Connect(t.Context(), 0, from.WorkerAddress(), func(error) {})
 	require.NoError(t, err)
 	require.NoError(t, out.WireUp(t.Context()))
 	require.NoError(t, back.WireUp(t.Context()))
@@ -53,12 +53,12 @@ func newRoute(t *testing.T, transport Transport) *route {
 	require.NoError(t, err)
 	r.inbox, err = back.OpenInbox(r.target)
 	require.NoError(t, err)
-	r.outlet, err = out.OpenOutlet(r.inbox.Descriptor())
+	r.sender, err = out.OpenSender(r.inbox.Descriptor())
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		out.Close()
 		back.Close()
-		r.outlet.Close()
+		r.sender.Close()
 		r.inbox.Close()
 		r.source.Close()
 		r.target.Close()
@@ -85,8 +85,8 @@ func eachSendingWay(t *testing.T, test func(*testing.T, *route)) {
 
 func TestEveryChannelCarriesBytes(t *testing.T) {
 	eachSendingWay(t, func(t *testing.T, r *route) {
-		r.outlet.Send(r.source, r.fill(1), 1, 7)
-		require.Eventually(t, func() bool { return r.signal(1) == 7 && r.outlet.Idle() }, patience, time.Millisecond)
+		r.sender.Send(r.source, r.fill(1), 1, 7)
+		require.Eventually(t, func() bool { return r.signal(1) == 7 && r.sender.Idle() }, timeout, time.Millisecond)
 		assert.True(t, r.arrived())
 
 		total, sent := uint64(0), r.link.ChannelBytes()
@@ -104,7 +104,7 @@ func TestSignalWaitsForADelayedChannel(t *testing.T) {
 		for i, delayed := range r.link.channels {
 			value, before := uint64(i+1), r.link.ChannelBytes()
 			delayed.held.Store(true)
-			r.outlet.Send(r.source, r.fill(byte(i)), 2, value)
+			r.sender.Send(r.source, r.fill(byte(i)), 2, value)
 			require.Eventually(t, func() bool {
 				for j, ch := range r.link.channels {
 					ch.worker.queueMu.Lock()
@@ -115,15 +115,15 @@ func TestSignalWaitsForADelayedChannel(t *testing.T) {
 					}
 				}
 				return true
-			}, patience, time.Millisecond, "the other channels finish")
+			}, timeout, time.Millisecond, "the other channels finish")
 			time.Sleep(20 * time.Millisecond) // for a signal that should not come
 			require.NotEqual(t, value, r.signal(2))
 			require.False(t, r.arrived())
 
 			delayed.held.Store(false)
-			require.Eventually(t, func() bool { return r.signal(2) == value }, patience, 50*time.Microsecond)
+			require.Eventually(t, func() bool { return r.signal(2) == value }, timeout, 50*time.Microsecond)
 			require.True(t, r.arrived())
-			require.Eventually(t, r.outlet.Idle, patience, time.Millisecond)
+			require.Eventually(t, r.sender.Idle, timeout, time.Millisecond)
 		}
 	})
 }
@@ -142,10 +142,10 @@ func TestScatteredSpansLandWhereTheySayAndNowhereElse(t *testing.T) {
 			copy(want[to:], r.source.Bytes()[s.From:][:s.Bytes])
 			spans, to = append(spans, s), to+s.Bytes+random.IntN(4)
 		}
-		r.outlet.Send(r.source, spans[:len(spans)/2], 3, 0)
-		r.outlet.Send(r.source, nil, 4, 9) // another word's transfer comes between
-		r.outlet.Send(r.source, spans[len(spans)/2:], 3, 8)
-		require.Eventually(t, func() bool { return r.signal(3) == 8 && r.signal(4) == 9 }, patience, time.Millisecond)
+		r.sender.Send(r.source, spans[:len(spans)/2], 3, 0)
+		r.sender.Send(r.source, nil, 4, 9) // another word's transfer comes between
+		r.sender.Send(r.source, spans[len(spans)/2:], 3, 8)
+		require.Eventually(t, func() bool { return r.signal(3) == 8 && r.signal(4) == 9 }, timeout, time.Millisecond)
 		assert.True(t, bytes.Equal(want[64:], r.target.Bytes()[64:]))
 	})
 }
@@ -153,7 +153,7 @@ func TestScatteredSpansLandWhereTheySayAndNowhereElse(t *testing.T) {
 func TestReceiverDropsWritesOutsideItsInboxOrWithAStaleToken(t *testing.T) {
 	r := newRoute(t, Transport{Way: TCP})
 	r.fill(3)
-	o := r.outlet.(*outlet)
+	o := r.sender.(*sender)
 	o.inbox.Size *= 2 // a sender that believes in a larger inbox
 	o.Send(r.source, []link.Span{{To: 64, Bytes: 8}, {To: testBytes - 4, Bytes: 8}}, 1, 1)
 	o.Send(r.source, []link.Span{{To: 8, Bytes: 8}}, 2, 1)
@@ -162,7 +162,7 @@ func TestReceiverDropsWritesOutsideItsInboxOrWithAStaleToken(t *testing.T) {
 	o.inbox.Token -= 2
 	o.Send(r.source, nil, 4, 1)
 
-	require.Eventually(t, func() bool { return r.signal(4) == 1 }, patience, time.Millisecond)
+	require.Eventually(t, func() bool { return r.signal(4) == 1 }, timeout, time.Millisecond)
 	want := make([]byte, testBytes)
 	want[8*4] = 1
 	assert.True(t, bytes.Equal(want, r.target.Bytes()))
@@ -171,9 +171,9 @@ func TestReceiverDropsWritesOutsideItsInboxOrWithAStaleToken(t *testing.T) {
 func TestClosingDiscardsWhatIsQueuedAndNeverSignals(t *testing.T) {
 	eachSendingWay(t, func(t *testing.T, r *route) {
 		r.link.channels[1].held.Store(true)
-		r.outlet.Send(r.source, r.fill(4), 1, 5)
+		r.sender.Send(r.source, r.fill(4), 1, 5)
 		r.link.Close()
-		assert.True(t, r.outlet.Idle())
+		assert.True(t, r.sender.Idle())
 		time.Sleep(50 * time.Millisecond) // for a signal that should not come
 		assert.Zero(t, r.signal(1))
 	})

@@ -10,21 +10,21 @@ import (
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
-// mail is pinned host memory that running kernels and the host both use.
-type mail struct {
+// statusBlock is pinned host memory that running kernels and the host both use.
+type statusBlock struct {
 	experts int
 	memory  []byte
-	group   *groupMail
-	peers   []peerMail
+	group   *groupStatus
+	peers   []peerStatus
 	lost    []uint32 // by token
 
 	address, peersAddress, lostAddress uintptr
 }
 
-func newMail(context *launcher.Context, l *wire.Layout) (m *mail, err error) {
+func newStatusBlock(context *launcher.Context, l *wire.Layout) (m *statusBlock, err error) {
 	var at wire.Cursor
-	group, peers, lost := at.Take(sizeOf[groupMail]()), at.Take(l.Ranks*sizeOf[peerMail]()), at.Take(4*l.MaxTokens)
-	m = &mail{experts: l.Experts}
+	group, peers, lost := at.Take(sizeOf[groupStatus]()), at.Take(l.Ranks*sizeOf[peerStatus]()), at.Take(4*l.MaxTokens)
+	m = &statusBlock{experts: l.Experts}
 	if m.memory, err = context.HostAlloc(int(at)); err != nil {
 		return nil, err
 	}
@@ -32,7 +32,7 @@ func newMail(context *launcher.Context, l *wire.Layout) (m *mail, err error) {
 		return nil, errors.Join(err, context.FreeHost(m.memory))
 	}
 	clear(m.memory)
-	m.group, m.peers = wire.At[groupMail](m.memory, group), wire.Slice[peerMail](m.memory, peers, l.Ranks)
+	m.group, m.peers = wire.At[groupStatus](m.memory, group), wire.Slice[peerStatus](m.memory, peers, l.Ranks)
 	m.lost = wire.Slice[uint32](m.memory, lost, l.MaxTokens)
 	m.peersAddress, m.lostAddress = m.address+uintptr(peers), m.address+uintptr(lost)
 	return m, nil
@@ -56,31 +56,31 @@ func take64(word *u64) uint64 {
 	return atomic.SwapUint64((*uint64)(word), 0)
 }
 
-func (m *mail) SetPatience(patience time.Duration) {
-	if load64(&m.group.patience_ns) != uint64(patience) {
-		atomic.StoreUint64((*uint64)(&m.group.patience_ns), uint64(patience))
+func (m *statusBlock) SetTimeout(timeout time.Duration) {
+	if load64(&m.group.timeout_ns) != uint64(timeout) {
+		atomic.StoreUint64((*uint64)(&m.group.timeout_ns), uint64(timeout))
 	}
 }
 
-func (m *mail) Waiting(rank int) uint64 {
+func (m *statusBlock) Waiting(rank int) uint64 {
 	waiting := &m.peers[rank].waiting
 	return uint64(load32(&waiting[0]))<<32 | uint64(load32(&waiting[1]))
 }
 
-func (m *mail) GiveUp(rank int, session uint32) {
+func (m *statusBlock) GiveUp(rank int, session uint32) {
 	atomic.StoreUint32((*uint32)(&m.peers[rank].verdict), session)
 }
 
-func (m *mail) Masked(rank int) uint32 { return load32(&m.peers[rank].masked) }
+func (m *statusBlock) Masked(rank int) uint32 { return load32(&m.peers[rank].masked) }
 
-func (m *mail) TakeFault(rank int) device.Fault {
+func (m *statusBlock) TakeFault(rank int) device.Fault {
 	p := &m.peers[rank]
 	fault := device.Fault{Lost: take32((*uint32)(&p.lost)) != 0, Kind: device.FaultKind(take32((*uint32)(&p.fault)))}
 	fault.TheirTag, fault.OurTag = load64(&p.their_tag), load64(&p.our_tag)
 	return fault
 }
 
-func (m *mail) TakeLostTokens() (tokens []int) {
+func (m *statusBlock) TakeLostTokens() (tokens []int) {
 	for token := range m.lost {
 		if take32(&m.lost[token]) != 0 {
 			tokens = append(tokens, token)
@@ -89,7 +89,7 @@ func (m *mail) TakeLostTokens() (tokens []int) {
 	return tokens
 }
 
-func (m *mail) TakeRefusal() (err error) {
+func (m *statusBlock) TakeRefusal() (err error) {
 	if slot := int(take64(&m.group.bad_slot)) - 1; slot >= 0 {
 		err = device.BadID(slot/wire.MaxTopK, slot%wire.MaxTopK, int64(load64(&m.group.bad_id)), m.experts)
 	}

@@ -47,12 +47,12 @@ func TestRanksAreStartedKilledAndReplaced(t *testing.T) {
 			t.Setenv("TMPDIR", temporary)
 			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 			defer cancel()
-			crew, err := NewCrew(inProcess)
+			launcher, err := NewLauncher(inProcess)
 			require.NoError(t, err)
-			defer crew.Close(0)
+			defer launcher.Close(0)
 			end := func(p *Process, word string) error { return errors.Join(p.Send(word), p.Receive(ctx, nil)) }
 			start := func(rank int) *Process {
-				p, err := crew.Start(echo, rank)
+				p, err := launcher.Start(echo, rank)
 				require.NoError(t, err)
 				var answer string
 				require.NoError(t, errors.Join(p.Send("rank "), p.Receive(ctx, &answer)))
@@ -70,7 +70,7 @@ func TestRanksAreStartedKilledAndReplaced(t *testing.T) {
 
 			last := start(5)
 			assert.Equal(t, inProcess, last.Signal(syscall.SIGSTOP) != nil)
-			crew.Close(time.Millisecond)
+			launcher.Close(time.Millisecond)
 			<-last.Ended()
 			left, err := os.ReadDir(temporary)
 			require.NoError(t, err)

@@ -9,8 +9,8 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
-// lane is all that goes on with one incarnation of one rank. It is under the endpoint's lock.
-type lane struct {
+// conn is all that goes on with one incarnation of one rank. It is under the endpoint's lock.
+type conn struct {
 	endpoint *Endpoint
 	rank     int
 	peer     *mesh.Peer // nil for this rank itself
@@ -27,15 +27,15 @@ type lane struct {
 	unannounced      []*sink
 	offered, cleared []*arrival
 
-	borrowed map[uint64]*memory
+	imported map[uint64]*memory
 	revoked  []*memory
-	outlets  []link.Outlet
+	senders  []link.Sender
 
 	broadcasts broadcasts
 
-	moved  time.Duration // when the peer last did its part, or had none to do
-	judged time.Duration // what moved was when the vigil began
-	vigil  mesh.Vigil
+	moved    time.Duration // when the peer last did its part, or had none to do
+	judged   time.Duration // what moved was when the watchdog began
+	watchdog mesh.Watchdog
 
 	failure           error // the connection's, when this turn began
 	ending            error // why it takes no more work
@@ -43,8 +43,8 @@ type lane struct {
 	closed            chan struct{}
 }
 
-// laneTo returns a working lane to a rank.
-func (e *Endpoint) laneTo(rank int) (*lane, error) {
+// connTo returns a working conn to a rank.
+func (e *Endpoint) connTo(rank int) (*conn, error) {
 	if e.closing {
 		return nil, errClosed
 	}
@@ -58,20 +58,20 @@ func (e *Endpoint) laneTo(rank int) (*lane, error) {
 	case peer != nil && peer.Err() != nil:
 		return nil, peer.Err()
 	}
-	l := e.laneOf(peer)
+	l := e.connOf(peer)
 	return l, l.ending
 }
 
-func (e *Endpoint) laneOf(peer *mesh.Peer) *lane {
+func (e *Endpoint) connOf(peer *mesh.Peer) *conn {
 	if l := e.byPeer[peer]; l != nil {
 		return l
 	}
-	l := &lane{
+	l := &conn{
 		endpoint: e, rank: e.rank, peer: peer, moved: mesh.Now(), closed: make(chan struct{}),
 		unmatched: queues[*job]{}, announced: queues[announcement]{}, feeding: map[uint64]*job{},
-		sinks: map[uint64]*sink{}, due: map[*sink]bool{}, borrowed: map[uint64]*memory{},
+		sinks: map[uint64]*sink{}, due: map[*sink]bool{}, imported: map[uint64]*memory{},
 	}
-	e.byPeer[peer], e.lanes = l, append(e.lanes, l)
+	e.byPeer[peer], e.conns = l, append(e.conns, l)
 	if peer != nil {
 		l.rank = peer.Rank
 		go func(closed <-chan struct{}) {
@@ -86,7 +86,7 @@ func (e *Endpoint) laneOf(peer *mesh.Peer) *lane {
 	return l
 }
 
-func (l *lane) post(f *frame) {
+func (l *conn) post(f *frame) {
 	switch {
 	case l.ending != nil && f.kind != frameBye:
 	case l.peer == nil:
@@ -96,23 +96,23 @@ func (l *lane) post(f *frame) {
 	}
 }
 
-func (l *lane) peerErr() error {
+func (l *conn) peerErr() error {
 	if l.peer == nil {
 		return nil
 	}
 	return l.peer.Err()
 }
 
-func (l *lane) maps() bool { return l.peer == nil || l.peer.Link.Maps() }
+func (l *conn) maps() bool { return l.peer == nil || l.peer.Link.Maps() }
 
 // gated reports whether closing an inbox stops the peer's writes. A put cannot be stopped.
-func (l *lane) gated() bool {
+func (l *conn) gated() bool {
 	way := l.peer.Link.Way()
 	return way == "tcp" || way == "inproc"
 }
 
 // refuse drops a peer that has broken the protocol.
-func (l *lane) refuse(what string) {
+func (l *conn) refuse(what string) {
 	why := mesh.Explain(mesh.ErrMismatch, "rank %d sent %s", l.rank, what)
 	if l.peer != nil {
 		l.peer.Drop(why)
@@ -120,7 +120,7 @@ func (l *lane) refuse(what string) {
 	l.ending = cmp.Or(l.ending, l.peerErr(), why)
 }
 
-func (l *lane) take(f *frame) {
+func (l *conn) take(f *frame) {
 	switch e := l.endpoint; {
 	case f == nil:
 		l.refuse("a message that cannot be read")
@@ -146,7 +146,7 @@ func (l *lane) take(f *frame) {
 	}
 }
 
-func (l *lane) takeWork(f *frame) {
+func (l *conn) takeWork(f *frame) {
 	switch f.kind {
 	case frameFetch:
 		l.takeFetch(f)
@@ -165,50 +165,50 @@ func (l *lane) takeWork(f *frame) {
 		l.takeAck(f)
 	case frameAsk:
 		l.takeAsk(f)
-	case frameLend:
-		l.takeLend(f)
+	case frameExport:
+		l.takeExport(f)
 	case frameRevoke:
 		l.takeRevoke(f)
 	case frameReturn:
 		if m := l.endpoint.regions[f.region]; m != nil {
-			l.endLoan(m)
+			l.endExport(m)
 		}
 	}
 }
 
 // sending reports whether the channels still read this rank's memory.
-func (l *lane) sending() bool {
-	return slices.ContainsFunc(l.outlets, func(o link.Outlet) bool { return !o.Idle() })
+func (l *conn) sending() bool {
+	return slices.ContainsFunc(l.senders, func(o link.Sender) bool { return !o.Idle() })
 }
 
 // waiting reports whether a transfer is under way that needs the peer.
-func (l *lane) waiting() bool {
+func (l *conn) waiting() bool {
 	return len(l.due) > 0 || len(l.cleared) > 0 || l.flights != [window]*flight{} || l.sending() ||
 		len(l.jobs) > 0 && len(l.jobs[0].remote) > 0 && l.jobs[0].remote[0].awaited
 }
 
-// judge keeps a vigil while the peer holds something up, and reports whether it needs calling again.
-func (l *lane) judge(now time.Duration) bool {
+// judge keeps a watchdog while the peer holds something up, and reports whether it needs calling again.
+func (l *conn) judge(now time.Duration) bool {
 	const dragging = time.Millisecond
 	waiting := l.peer != nil && l.waiting()
 	if !waiting {
 		l.moved = now
 	}
 	if now-l.moved < dragging {
-		l.vigil.End()
+		l.watchdog.End()
 		return waiting
 	}
-	if !l.vigil.Active() || l.judged != l.moved {
-		l.vigil.End()
-		l.vigil.Begin(l.peer)
+	if !l.watchdog.Active() || l.judged != l.moved {
+		l.watchdog.End()
+		l.watchdog.Begin(l.peer)
 		l.judged = l.moved
 	}
-	l.vigil.Check()
+	l.watchdog.Check()
 	return true
 }
 
-// windDown says bye once nothing more is being written, and reports whether the lane can be closed.
-func (l *lane) windDown() bool {
+// windDown says bye once nothing more is being written, and reports whether the conn can be closed.
+func (l *conn) windDown() bool {
 	if l.peerErr() != nil {
 		return true
 	}
@@ -221,13 +221,13 @@ func (l *lane) windDown() bool {
 
 // close shuts the peer out, and only then fails the requests and so gives back their buffers.
 // Nothing may be left to send.
-func (l *lane) close() {
+func (l *conn) close() {
 	e, why := l.endpoint, l.ending
-	l.vigil.End()
+	l.watchdog.End()
 	for _, m := range e.allocations {
-		l.endLoan(m)
+		l.endExport(m)
 	}
-	for _, m := range l.borrowed {
+	for _, m := range l.imported {
 		m.dead = why
 		l.forget(m)
 	}
@@ -251,7 +251,7 @@ func (l *lane) close() {
 		}
 	}
 	close(l.closed)
-	*l = lane{endpoint: e, rank: l.rank, peer: l.peer, ending: why}
+	*l = conn{endpoint: e, rank: l.rank, peer: l.peer, ending: why}
 	if l.peerErr() != nil {
 		delete(e.byPeer, l.peer)
 	}
