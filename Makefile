@@ -45,6 +45,7 @@ kernels:
 check-kernels: ucx
 	scripts/fatbin check
 	CUDA_INCLUDE="$$(scripts/tool cuda)/targets/x86_64-linux/include" go test -count=1 ./kernels/cuda/launcher
+	NVTX_INCLUDE="$$(scripts/tool nvtx)/targets/x86_64-linux/include" go test -count=1 ./kernels/cuda/internal/nvtx
 
 bench: bin/epbench
 	@scripts/need mpi
