@@ -1,6 +1,9 @@
 # go-nvml's header marks much of itself deprecated.
 export CGO_CFLAGS ?= -O2 -g -Wno-deprecated-declarations
 
+# The commit whose exported API every later one keeps.
+RELEASE := d849c26
+
 # The PTX interpreter shares no memory between goroutines, and is 25 times slower when instrumented.
 RACE := -vet=off -race -gcflags='github.com/epmesh/epmesh/internal/sim/ptx=-race=false'
 RACE_PACKAGES := ./ep ./channels ./channels/inproc ./channels/ucx ./channels/p2p ./internal/mesh ./internal/exchange
@@ -8,7 +11,7 @@ C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 PYTHON_SOURCES = $(shell git ls-files '*.py') $(shell git grep -l '^.!/usr/bin/env python3')
 SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
-.PHONY: build run test lint kernels check-kernels bench gpu-check soak clean ucx bin/epbench bin/epbench-sim
+.PHONY: build run test lint kernels check-kernels check-api bench gpu-check soak clean ucx bin/epbench bin/epbench-sim
 
 build: bin/epbench
 
@@ -34,6 +37,7 @@ lint: ucx
 	CGO_ENABLED=0 GOARCH=arm64 go build ./ep ./ep/eptest ./kernels/cpu
 	"$$(scripts/tool lint)/bin/golangci-lint" run ./...
 	cd kernels/cpu/internal/asmgen && go vet ./... && "$$($(CURDIR)/scripts/tool lint)/bin/golangci-lint" run ./...
+	cd scripts/apicheck && go vet ./... && "$$($(CURDIR)/scripts/tool lint)/bin/golangci-lint" run ./...
 	clang-format --dry-run -Werror $(C_SOURCES)
 	"$$(scripts/tool scripts)/bin/ruff" check --no-cache $(PYTHON_SOURCES)
 	"$$(scripts/tool scripts)/bin/mypy" --strict --ignore-missing-imports --scripts-are-modules --cache-dir /dev/null $(PYTHON_SOURCES)
@@ -46,6 +50,10 @@ check-kernels: ucx
 	scripts/fatbin check
 	CUDA_INCLUDE="$$(scripts/tool cuda)/targets/x86_64-linux/include" go test -count=1 ./kernels/cuda/launcher
 	NVTX_INCLUDE="$$(scripts/tool nvtx)/targets/x86_64-linux/include" go test -count=1 ./kernels/cuda/internal/nvtx
+
+check-api: ucx
+	go -C scripts/apicheck test ./...
+	scripts/check-api $(RELEASE)
 
 bench: bin/epbench
 	@scripts/need mpi
