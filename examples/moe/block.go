@@ -7,8 +7,6 @@ import (
 
 	"gonum.org/v1/gonum/blas"
 	"gonum.org/v1/gonum/blas/blas32"
-
-	"github.com/epmesh/epmesh/internal/dtype"
 )
 
 // linear is a weight matrix kept as [inputs, outputs], the transpose of a checkpoint's.
@@ -38,13 +36,13 @@ type expert struct{ gate, up, down linear }
 
 // run takes and gives rows of BF16.
 func (e expert) run(out, in []uint16) {
-	x := convert(in, dtype.FromBF16)
+	x := convert(in, fromBF16)
 	inner := e.up.apply(x)
 	for i, gate := range e.gate.apply(x) {
 		inner[i] *= gate / float32(1+math.Exp(-float64(gate)))
 	}
 	for i, value := range e.down.apply(inner) {
-		out[i] = dtype.ToBF16(value)
+		out[i] = toBF16(value)
 	}
 }
 

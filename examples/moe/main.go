@@ -21,8 +21,7 @@ import (
 	"syscall"
 
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/safetensors"
+	"github.com/epmesh/epmesh/examples/safetensors"
 )
 
 // badInput is an error in the arguments or the files that they name. Its exit status is 2.
@@ -82,5 +81,5 @@ func run(ctx context.Context, modelDir, inputPath, outPath string, ranks int) er
 	if err != nil {
 		return err
 	}
-	return safetensors.Write(outPath, []safetensors.Tensor{{Name: "y", Type: dtype.BF16, Shape: x.Shape, Data: y}})
+	return safetensors.Write(outPath, []safetensors.Tensor{{Name: "y", DType: "BF16", Shape: x.Shape, Data: y}})
 }

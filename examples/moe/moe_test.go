@@ -23,8 +23,7 @@ import (
 
 	"github.com/epmesh/epmesh/ep"
 	"github.com/epmesh/epmesh/ep/eptest"
-	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/safetensors"
+	"github.com/epmesh/epmesh/examples/safetensors"
 )
 
 // The checkpoint and Transformers' result come from make.py, beside them.
@@ -79,13 +78,13 @@ func load(t *testing.T, path, name string) (values []float32, shape []int) {
 	defer file.Close()
 	tensor, err := find(file, name)
 	require.NoError(t, err)
-	values, err = tensor.read(0, int(tensor.Bytes)/tensor.Type.Size())
+	values, err = tensor.read(0, int(tensor.Bytes)/floatBytes[tensor.DType])
 	require.NoError(t, err)
 	return values, tensor.Shape
 }
 
 func tensor(name string, as ep.DType, values []float32, shape ...int) safetensors.Tensor {
-	return safetensors.Tensor{Name: name, Type: dtype.Type(as), Shape: shape, Data: ep.Data[byte](eptest.Encode(as, values))}
+	return safetensors.Tensor{Name: name, DType: as.String(), Shape: shape, Data: ep.Data[byte](eptest.Encode(as, values))}
 }
 
 func save(t *testing.T, tensors ...safetensors.Tensor) string {
@@ -186,6 +185,16 @@ func TestWeightsAreNormalizedOnlyIfTheConfigSaysSo(t *testing.T) {
 		assert.Equal(t, []int32{1, 3}, ids)
 		assert.InDeltaSlice(t, want, weights, 1e-6)
 	}
+}
+
+func TestRoundingToBF16AgreesWithTheLibrary(t *testing.T) {
+	var values []float32
+	for high := range uint32(1 << 16) {
+		for _, low := range []uint32{0, 0x7fff, 0x8000, 0x8001} {
+			values = append(values, math.Float32frombits(high<<16|low))
+		}
+	}
+	assert.True(t, slices.Equal(ep.Data[uint16](eptest.Encode(ep.BF16, values)), convert(values, toBF16)))
 }
 
 // The sizes are odd, and on both sides of where gonum starts to split a product into blocks.

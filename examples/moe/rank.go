@@ -8,7 +8,6 @@ import (
 	"github.com/epmesh/epmesh/channels/rendezvous"
 	"github.com/epmesh/epmesh/channels/ucx"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/dtype"
 )
 
 const (
@@ -57,7 +56,7 @@ func runRank(ctx context.Context, m *model, x *input, dir string, rank, ranks in
 		ids, weights := router.route(values[from:to])
 		return microBatch{
 			Batch: ep.Batch{
-				Tokens:  ep.Host(ep.BF16, convert(values[from:to], dtype.ToBF16), rows, m.Hidden),
+				Tokens:  ep.Host(ep.BF16, convert(values[from:to], toBF16), rows, m.Hidden),
 				Experts: ep.Host(ep.I32, ids, rows, m.TopK),
 				Weights: ep.Host(ep.F32, weights, rows, m.TopK),
 			},

@@ -2,11 +2,16 @@ package main
 
 import (
 	"fmt"
+	"math"
+
+	"github.com/x448/float16"
 
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/safetensors"
+	"github.com/epmesh/epmesh/examples/safetensors"
 )
+
+// floatBytes has the size of each dtype that this program reads.
+var floatBytes = map[string]int{"BF16": 2, "F16": 2, "F32": 4}
 
 // stored is a tensor of floats that is still in its file.
 type stored struct {
@@ -19,8 +24,8 @@ func find(file *safetensors.File, name string) (stored, error) {
 	if !ok {
 		return stored{}, fmt.Errorf("there is no tensor %q", name)
 	}
-	if info.Type != dtype.BF16 && info.Type != dtype.F16 && info.Type != dtype.F32 {
-		return stored{}, fmt.Errorf("%s is %s but must be BF16, F16 or F32", name, info.TypeName)
+	if floatBytes[info.DType] == 0 {
+		return stored{}, fmt.Errorf("%s is %s but must be BF16, F16 or F32", name, info.DType)
 	}
 	return stored{info, file}, nil
 }
@@ -34,18 +39,31 @@ func (s stored) read(first, count int) ([]float32, error) {
 	if err != nil {
 		return nil, err
 	}
-	size := s.Type.Size()
+	size := floatBytes[s.DType]
 	memory := ep.Host(ep.F32, make([]float32, (count*size+3)/4))
 	if _, err := section.ReadAt(ep.Data[byte](memory)[:count*size], int64(first*size)); err != nil {
 		return nil, fmt.Errorf("reading %s: %w", s.Name, err)
 	}
-	switch s.Type {
-	case dtype.BF16:
-		return convert(ep.Data[uint16](memory)[:count], dtype.FromBF16), nil
-	case dtype.F16:
-		return convert(ep.Data[uint16](memory)[:count], dtype.FromF16), nil
+	switch s.DType {
+	case "BF16":
+		return convert(ep.Data[uint16](memory)[:count], fromBF16), nil
+	case "F16":
+		return convert(ep.Data[uint16](memory)[:count], fromF16), nil
 	}
 	return ep.Data[float32](memory), nil
+}
+
+func fromF16(bits uint16) float32  { return float16.Frombits(bits).Float32() }
+func fromBF16(bits uint16) float32 { return math.Float32frombits(uint32(bits) << 16) }
+
+// toBF16 rounds to nearest, ties to even. A NaN is kept apart, since rounding could make it infinite.
+func toBF16(value float32) uint16 {
+	bits := math.Float32bits(value)
+	high := bits >> 16
+	if math.IsNaN(float64(value)) {
+		return uint16(high) | 0x40
+	}
+	return uint16((bits + 0x7fff + high&1) >> 16)
 }
 
 func convert[From, To any](from []From, one func(From) To) []To {
@@ -70,5 +88,5 @@ func findInput(file *safetensors.File, hidden int) (*input, error) {
 	if len(x.Shape) == 0 || x.Shape[len(x.Shape)-1] != hidden {
 		return nil, fmt.Errorf("x has the shape %v but must end in the model's hidden size, %d", x.Shape, hidden)
 	}
-	return &input{x, int(x.Bytes) / x.Type.Size() / hidden}, nil
+	return &input{x, int(x.Bytes) / floatBytes[x.DType] / hidden}, nil
 }

@@ -22,7 +22,7 @@ import (
 	"github.com/epmesh/epmesh/channels/p2p"
 	"github.com/epmesh/epmesh/channels/rendezvous"
 	"github.com/epmesh/epmesh/channels/ucx"
-	"github.com/epmesh/epmesh/internal/safetensors"
+	"github.com/epmesh/epmesh/examples/safetensors"
 )
 
 type options struct {
@@ -110,7 +110,7 @@ func send(ctx context.Context, e *p2p.Endpoint, ring p2p.Ring, file *safetensors
 		if err != nil {
 			return err
 		}
-		tensors = append(tensors, p2p.Tensor{Name: info.Name, DType: info.TypeName, Shape: info.Shape, Reader: section})
+		tensors = append(tensors, p2p.Tensor{Name: info.Name, DType: info.DType, Shape: info.Shape, Reader: section})
 	}
 	return e.Broadcast(ctx, ring, tensors)
 }

@@ -13,20 +13,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/safetensors"
+	"github.com/epmesh/epmesh/examples/safetensors"
 )
 
 func TestEveryRankGetsTheCheckpoint(t *testing.T) {
 	tensors := []safetensors.Tensor{
-		{Name: "a", Type: dtype.U8, Shape: []int{3}, Data: []byte{1, 2, 3}},
-		{Name: "b", Type: dtype.F32, Shape: []int{2}, Data: []byte("12345678")},
-		{Name: "c", Type: dtype.BF16, Shape: []int{1000, 7}, Data: bytes.Repeat([]byte("fourteen bytes"), 1000)},
+		{Name: "a", DType: "U8", Shape: []int{3}, Data: []byte{1, 2, 3}},
+		{Name: "b", DType: "F32", Shape: []int{2}, Data: []byte("12345678")},
+		{Name: "c", DType: "BF16", Shape: []int{1000, 7}, Data: bytes.Repeat([]byte("fourteen bytes"), 1000)},
 	}
 	path, digest := filepath.Join(t.TempDir(), "model.safetensors"), sha256.New()
 	require.NoError(t, safetensors.Write(path, tensors))
 	for _, tensor := range tensors {
-		fmt.Fprintln(digest, tensor.Name, tensor.Type, tensor.Shape)
+		fmt.Fprintln(digest, tensor.Name, tensor.DType, tensor.Shape)
 		digest.Write(tensor.Data)
 	}
 	want := fmt.Sprintf("rank 1: %s\nrank 2: %[1]s\n", fmt.Sprintf("3 tensors, 14011 bytes, SHA-256 %x", digest.Sum(nil)))

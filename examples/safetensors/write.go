@@ -25,7 +25,7 @@ func Write(path string, tensors []Tensor) error {
 func write(path string, tensors []Tensor) error {
 	// The format allows no gaps, so putting wide types first is what keeps every tensor aligned.
 	tensors = slices.Clone(tensors)
-	slices.SortStableFunc(tensors, func(a, b Tensor) int { return b.Type.Size() - a.Type.Size() })
+	slices.SortStableFunc(tensors, func(a, b Tensor) int { return elementBytes[b.DType] - elementBytes[a.DType] })
 	header, err := encodeHeader(tensors)
 	if err != nil {
 		return err
@@ -62,18 +62,18 @@ func encodeHeader(tensors []Tensor) ([]byte, error) {
 		if _, repeated := records[t.Name]; repeated || t.Name == metadataKey || !utf8.ValidString(t.Name) {
 			return nil, fmt.Errorf("tensor name %q is repeated, reserved or not UTF-8", t.Name)
 		}
-		if t.Type.Size() == 0 {
+		if elementBytes[t.DType] == 0 {
 			return nil, fmt.Errorf("tensor %q has no known type", t.Name)
 		}
-		size, err := shapeBytes(t.Name, t.Shape, t.Type.Size())
+		size, err := shapeBytes(t.Name, t.Shape, elementBytes[t.DType])
 		if err != nil {
 			return nil, err
 		}
 		if size != int64(len(t.Data)) {
-			return nil, fmt.Errorf("tensor %q is %v %v, which takes %d bytes, but has %d", t.Name, t.Type, t.Shape, size, len(t.Data))
+			return nil, fmt.Errorf("tensor %q is %v %v, which takes %d bytes, but has %d", t.Name, t.DType, t.Shape, size, len(t.Data))
 		}
 		// A scalar's shape must be [] and not null.
-		records[t.Name] = record{t.Type.String(), append([]int{}, t.Shape...), []int64{offset, offset + size}}
+		records[t.Name] = record{t.DType, append([]int{}, t.Shape...), []int64{offset, offset + size}}
 		offset += size
 	}
 	text, err := json.Marshal(records)

@@ -47,9 +47,7 @@ func TestCheckpointsOpenShardedOrNot(t *testing.T) {
 			require.NoError(t, err)
 			assert.Len(t, f.Tensors(), 2)
 			for name, want := range map[string]string{"x": "ab", "y": "cd"} {
-				got, err := f.Read(name)
-				require.NoError(t, err)
-				assert.Equal(t, want, string(got.Data))
+				assert.Equal(t, want, string(read(t, f, name).Data))
 			}
 			assert.NoError(t, f.Close())
 		})

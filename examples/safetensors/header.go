@@ -11,8 +11,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-
-	"github.com/epmesh/epmesh/internal/dtype"
 )
 
 const (
@@ -140,8 +138,8 @@ func (r record) check(name string, dataBytes int64) (Info, error) {
 	if begin < 0 || end < begin {
 		return Info{}, fmt.Errorf("tensor %q has data_offsets %v, which are negative or reversed", name, r.Offsets)
 	}
-	elementType, known := dtype.Parse(r.Type)
-	need, err := shapeBytes(name, r.Shape, max(elementType.Size(), 1))
+	size, known := elementBytes[r.Type]
+	need, err := shapeBytes(name, r.Shape, max(size, 1))
 	switch {
 	case err != nil:
 		return Info{}, err
@@ -152,13 +150,13 @@ func (r record) check(name string, dataBytes int64) (Info, error) {
 		return Info{}, fmt.Errorf("truncated, or offsets out of range: tensor %q ends at byte %d but the data has only %d",
 			name, end, dataBytes)
 	}
-	return Info{name, elementType, r.Type, r.Shape, end - begin}, nil
+	return Info{name, r.Type, r.Shape, end - begin}, nil
 }
 
 // shapeBytes is the size of a tensor. An empty one may not overflow without its zeros either, so that a caller can
 // multiply any of the dimensions.
-func shapeBytes(name string, shape []int, elementBytes int) (int64, error) {
-	size := elementBytes
+func shapeBytes(name string, shape []int, elementSize int) (int64, error) {
+	size := elementSize
 	for _, n := range shape {
 		if n < 0 {
 			return 0, fmt.Errorf("tensor %q has a negative dimension in its shape %v", name, shape)

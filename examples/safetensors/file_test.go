@@ -13,8 +13,6 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-
-	"github.com/epmesh/epmesh/internal/dtype"
 )
 
 func framed(header, data string) string {
@@ -38,6 +36,15 @@ func opened(t *testing.T, path string) *File {
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, f.Close()) })
 	return f
+}
+
+func read(t *testing.T, f *File, name string) Tensor {
+	section, err := f.Section(name)
+	require.NoError(t, err)
+	data, err := io.ReadAll(section)
+	require.NoError(t, err)
+	info, _ := f.Lookup(name)
+	return Tensor{name, info.DType, info.Shape, data}
 }
 
 var (
@@ -85,9 +92,8 @@ var (
 
 func TestFilesAsPeopleSaveThemAreRead(t *testing.T) {
 	for name, contents := range goodFiles {
-		x, err := opened(t, saved(t, contents)).Read("x")
-		require.NoError(t, err, name)
-		assert.Equal(t, Tensor{"x", dtype.I16, []int{2, 2}, []byte("abcdefgh")}, x, name)
+		x := read(t, opened(t, saved(t, contents)), "x")
+		assert.Equal(t, Tensor{"x", "I16", []int{2, 2}, []byte("abcdefgh")}, x, name)
 	}
 }
 
@@ -120,17 +126,12 @@ func TestEveryPrefixOfAFileIsCalledTruncated(t *testing.T) {
 }
 
 func TestUnreadableTensorsFailAlone(t *testing.T) {
-	path := saved(t, goodFiles["an unknown dtype"])
-	f := opened(t, path)
-	assert.Equal(t, []Info{{"x", dtype.I16, "I16", []int{2, 2}, 8}, {"y", dtype.Invalid, "F4", []int{4}, 2}}, f.Tensors())
-	_, err := f.Read("y")
+	f := opened(t, saved(t, goodFiles["an unknown dtype"]))
+	assert.Equal(t, []Info{{"x", "I16", []int{2, 2}, 8}, {"y", "F4", []int{4}, 2}}, f.Tensors())
+	_, err := f.Section("y")
 	assert.ErrorContains(t, err, `unsupported dtype "F4"`)
-	_, err = f.Read("z")
-	assert.ErrorIs(t, err, ErrNoTensor)
-	assert.ErrorContains(t, err, "it has [x, y]")
-	require.NoError(t, os.Truncate(path, 10))
-	_, err = f.Read("x")
-	assert.ErrorContains(t, err, "truncated after it was opened")
+	_, err = f.Section("z")
+	assert.ErrorContains(t, err, `has no tensor "z"; it has [x, y]`)
 }
 
 func TestARangeOfAHugeTensorIsReadAlone(t *testing.T) {
@@ -162,16 +163,14 @@ func FuzzAcceptedHeadersDescribeReadableTensors(f *testing.F) {
 		}
 		file, total := &File{entries: entries}, 0
 		for _, info := range file.Tensors() {
-			if info.Type == dtype.Invalid {
+			size := elementBytes[info.DType]
+			if size == 0 {
 				continue
 			}
-			tensor, err := file.Read(info.Name)
-			require.NoError(t, err)
-			size := info.Type.Size()
 			for _, n := range info.Shape {
 				size *= n
 			}
-			require.Len(t, tensor.Data, size)
+			require.Len(t, read(t, file, info.Name).Data, size)
 			total += size
 		}
 		require.Less(t, total, len(contents))

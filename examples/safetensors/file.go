@@ -2,6 +2,9 @@
 // places each tensor, and the tensors' little-endian bytes.
 //
 // Opening reads headers only, so a caller pays for just the tensors, or the parts of them, that it asks for.
+//
+// It is how the examples and epbench get their data, and stands in for an engine's own loader. It uses nothing of
+// epmesh, so it can be copied along with an example.
 package safetensors
 
 import (
@@ -12,26 +15,28 @@ import (
 	"os"
 	"slices"
 	"strings"
-
-	"github.com/epmesh/epmesh/internal/dtype"
 )
 
-// ErrNoTensor is wrapped by the error for a name that a file lacks.
-var ErrNoTensor = errors.New("no tensor")
+// elementBytes has the size of each dtype that can be read and written.
+var elementBytes = map[string]int{
+	"BOOL": 1, "U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1,
+	"U16": 2, "I16": 2, "F16": 2, "BF16": 2,
+	"U32": 4, "I32": 4, "F32": 4,
+	"U64": 8, "I64": 8, "F64": 8,
+}
 
 // Info describes a stored tensor.
 type Info struct {
-	Name     string
-	Type     dtype.Type // Invalid if TypeName is unknown; such a tensor is listed but cannot be read
-	TypeName string
-	Shape    []int
-	Bytes    int64
+	Name  string
+	DType string // such as "BF16"; a tensor of an unknown one is listed but cannot be read
+	Shape []int
+	Bytes int64
 }
 
 // A Tensor is a tensor in memory. Data is row-major and little-endian.
 type Tensor struct {
 	Name  string
-	Type  dtype.Type
+	DType string
 	Shape []int
 	Data  []byte
 }
@@ -123,27 +128,10 @@ func (f *File) Section(name string) (*io.SectionReader, error) {
 		if len(names) > shown {
 			names = append(names[:shown], fmt.Sprintf("and %d more", len(names)-shown))
 		}
-		return nil, fmt.Errorf("safetensors: %s has %w %q; it has [%s]", f.path, ErrNoTensor, name, strings.Join(names, ", "))
+		return nil, fmt.Errorf("safetensors: %s has no tensor %q; it has [%s]", f.path, name, strings.Join(names, ", "))
 	}
-	if e.Type == dtype.Invalid {
-		return nil, fmt.Errorf("safetensors: %s: tensor %q has the unsupported dtype %q", f.path, name, e.TypeName)
+	if elementBytes[e.DType] == 0 {
+		return nil, fmt.Errorf("safetensors: %s: tensor %q has the unsupported dtype %q", f.path, name, e.DType)
 	}
 	return io.NewSectionReader(e.source, e.offset, e.Bytes), nil
-}
-
-// Read reads the named tensor whole. Its Data is aligned for its type.
-func (f *File) Read(name string) (Tensor, error) {
-	section, err := f.Section(name)
-	if err != nil {
-		return Tensor{}, err
-	}
-	info, _ := f.Lookup(name)
-	data := make([]byte, info.Bytes, (info.Bytes+7)&^7) // the allocator aligns a multiple of 8 bytes to 8
-	if _, err := io.ReadFull(section, data); err != nil {
-		if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-			err = errors.New("the file was truncated after it was opened")
-		}
-		return Tensor{}, fmt.Errorf("safetensors: %s: reading tensor %q: %w", f.path, name, err)
-	}
-	return Tensor{name, info.Type, info.Shape, data}, nil
 }
