@@ -45,6 +45,7 @@ type physical struct {
 	device     *device
 	charged    uint64 // against the device, in the process that created it
 	exportable bool
+	imported   bool
 	references int // its handle and its mappings
 }
 
@@ -164,7 +165,7 @@ func cuMemImportFromShareableHandle(handle *uintptr, fd uintptr, typ uint32) res
 		if err != nil {
 			return errOperatingSystem.because(err)
 		}
-		*handle = newHandle(&physical{fd: own, size: uint64(size), device: d, references: 1})
+		*handle = newHandle(&physical{fd: own, size: uint64(size), device: d, imported: true, references: 1})
 		return success
 	})
 }
@@ -216,7 +217,7 @@ func cuMemMap(address, size, offset uint64, handle uintptr, flags uint64) result
 		}
 		p.references++
 		space.add(&allocation{
-			kind: mapped, device: p.device,
+			kind: mapped, device: p.device, imported: p.imported,
 			Region: ptx.Region{Start: address, Data: data, Key: ptx.Poison},
 			release: func() {
 				unmap(data)

@@ -157,6 +157,7 @@ func (s *stream) execute(o op) {
 		if o.kind == opCopy && len(o.bytes) > 0 {
 			o.src.pageable = o.bytes
 		}
+		counting.addTransfer(&o)
 		mu.Unlock()
 		err = o.transfer()
 		mu.Lock()
@@ -178,6 +179,10 @@ func (s *stream) runKernel(o *op) error {
 		Multiprocessors: config.multiprocessors,
 		Seed:            uint64(config.seed)*0x9e3779b97f4a7c15 + s.completed,
 		Stop:            s.stop,
+	}
+	if c := counting; c != nil {
+		launch.Meter = &ptx.Meter{Ranges: c.peers}
+		defer c.addKernel(launch.Meter)
 	}
 	mu.Unlock()
 	defer mu.Lock()

@@ -57,7 +57,7 @@ func decodeAtomic(d *decoder) {
 	}
 	d.in.access.writes, d.in.access.strong, d.in.access.updates = true, true, true
 	if d.mnemonic == "atom" {
-		d.in.dst[0] = d.output()
+		d.in.dst[0], d.in.access.loads = d.output(), true
 	} else {
 		d.in.dst[0] = d.fresh(64)
 	}

@@ -31,6 +31,7 @@ type Launch struct {
 	// 0 means DefaultStepLimit.
 	StepLimit int
 	Stop      *atomic.Bool // optional; once it is set, Run returns ErrStopped
+	Meter     *Meter       // optional; Run adds the launch's accesses to it
 }
 
 type block struct {

@@ -47,6 +47,7 @@ type access struct {
 	size     uint64 // of the whole vector
 	elements int
 	space    space
+	loads    bool // into a register, as ld and atom do
 	writes   bool
 	updates  bool // reads too, as atom and red do
 	strong   bool // atomic on the host

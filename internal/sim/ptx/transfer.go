@@ -64,6 +64,7 @@ func (d *decoder) checkElements(n int) {
 
 func decodeLoad(d *decoder) {
 	typ := d.transferModifiers("acquire")
+	d.in.access.loads = true
 	d.checkElements(d.outputVector())
 	d.address()
 	if loads[typ] == nil {

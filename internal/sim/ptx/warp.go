@@ -136,6 +136,9 @@ func (w *warp) runPath(pc int32, active uint32, next int32, budget int) int {
 			in.compute(&w.scratch, w.row(&in.src[0]), w.row(&in.src[1]), w.row(&in.src[2]))
 			w.commit(&in.dst[0], mask)
 		case in.flow == flowExec:
+			if meter := w.grid.Meter; meter != nil {
+				meter.count(w, in, mask) // first, since a load may overwrite its own address
+			}
 			in.exec(w, in, mask)
 		case in.flow == flowBranch && mask == active:
 			pc = in.target
