@@ -92,7 +92,7 @@ func (c conformanceCase) replay(t *testing.T, program string, ranks int, flags s
 var formats = []string{"", "--combine local", "--layout batched", "--alignment 16", "--combine local --layout batched"}
 
 func TestConformanceOnEveryTransport(t *testing.T) {
-	for i, transport := range []string{"shm", "rma", "inproc", "tcp --workers 2 --channels 3"} {
+	for i, transport := range []string{"shm", "rma", "inproc", "shm --copy-out", "tcp --workers 2 --channels 3"} {
 		for j, c := range conformanceCases(t) {
 			c.replay(t, epbench(t), 4-(i+j)%4, "--device cpu --transport "+transport+" "+formats[(i+j)%len(formats)])
 		}
@@ -109,8 +109,12 @@ var gpuPaths = []string{
 	"--transport inproc --window device --graph",
 }
 
+// replayPaths has four more, which keeps its length prime to those of the other lists.
+var replayPaths = append(slices.Clone(gpuPaths),
+	"--phased", "--phased --graph --copy-out", "--transport shm --copy-out", "--transport tcp --graph --copy-out")
+
 func TestConformanceOnTheSimulator(t *testing.T) {
 	for i, c := range conformanceCases(t) {
-		c.replay(t, epbenchSim(t), 4-i%4, "--device cuda-sim "+gpuPaths[i%len(gpuPaths)]+" "+formats[i%len(formats)])
+		c.replay(t, epbenchSim(t), 4-i%4, "--device cuda-sim "+replayPaths[i%len(replayPaths)]+" "+formats[i%len(formats)])
 	}
 }

@@ -32,7 +32,7 @@ func TestGPUConformance(t *testing.T) {
 	for i, ranks := range []int{1, 2, 4} {
 		t.Run(fmt.Sprint("ranks=", ranks), func(t *testing.T) {
 			for j, c := range conformanceCases(t) {
-				c.replay(t, program, ranks, "--device "+device+" "+gpuPaths[(i+j)%len(gpuPaths)]+" "+formats[(i+j)%len(formats)])
+				c.replay(t, program, ranks, "--device "+device+" "+replayPaths[(i+j)%len(replayPaths)]+" "+formats[(i+j)%len(formats)])
 			}
 		})
 	}

@@ -14,7 +14,8 @@ import (
 type summary struct{ P50, P99, Mean float64 }
 
 type measurement struct {
-	Verified                      bool
+	Verified, Phased              bool
+	CopyOut                       bool `json:"copy_out"`
 	Device, Transport, Window     string
 	Ranks, Workers, Channels      int
 	Tokens, Hidden, Experts, TopK int
@@ -30,8 +31,10 @@ type measurement struct {
 type runReport struct {
 	measurement
 	Clock, Halves string
-	Dispatch      summary `json:"dispatch_us"`
-	Combine       summary `json:"combine_us"`
+	Dispatch      summary            `json:"dispatch_us"`
+	Combine       summary            `json:"combine_us"`
+	Kernels       map[string]summary `json:"kernels_us"`
+	Cost          *cost
 	Copy          *struct {
 		Share float64 `json:"round_share"`
 	} `json:"device_copy"`
@@ -146,6 +149,13 @@ func TestTooFewFileDescriptorsAreRefusedWithTheFigures(t *testing.T) {
 	assert.Regexp(t, `may take 1\d\d file descriptors but the limit is 64`, p.stderr.String())
 }
 
+func TestRunHandsOverTheCallersOutputs(t *testing.T) {
+	t.Parallel()
+	for _, flags := range []string{"--transport tcp --uneven --alignment 8", "--layout batched --ranks 3", "--tokens 0"} {
+		assert.True(t, runOnCPU(t, "--copy-out --iters 8"+small+" "+flags).CopyOut)
+	}
+}
+
 func TestRunTakesNoTokens(t *testing.T) {
 	t.Parallel()
 	assert.Zero(t, runOnCPU(t, "--iters 4 --tokens 0").LogicalBytes)
@@ -170,6 +180,9 @@ func TestBadUsageExitsTwoWithTheCause(t *testing.T) {
 		"run --transport udp":                   {"udp", "shm"},
 		"run --device cuda-sim":                 {"cuda-sim", "cpu"},
 		"run --device cpu --graph":              {"--graph", "cpu"},
+		"run --device cpu --phased":             {"--phased", "cpu"},
+		"run --phased --store dir:unused":       {"--phased", "--store"},
+		"run --phased --transport shm":          {"--phased", "shm", "inproc"},
 		"run --device cpu --window host":        {"--window", "cpu"},
 		"run --layout batched --alignment 8":    {"batched"},
 		"run --model no-such-model":             {"no-such-model"},

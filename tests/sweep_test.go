@@ -130,6 +130,8 @@ func TestDiff(t *testing.T) {
 		"one of sweep":        sweep,
 		"format_version is 2": strings.Replace(run, `"format_version": 1`, `"format_version": 2`, 1),
 		"--hidden 192":        strings.Replace(run, `"hidden": 192`, `"hidden": 256`, 1),
+		"--phased false":      strings.Replace(run, `"hidden": 192`, `"hidden": 192, "phased": true`, 1),
+		"--copy-out false":    strings.Replace(run, `"hidden": 192`, `"hidden": 192, "copy_out": true`, 1),
 		"simulator":           strings.Replace(run, `"device": "cpu"`, `"device": "cuda-sim"`, 1),
 		"ci95_us":             strings.Replace(run, `"ci95_us"`, `"interval"`, 1),
 	} {

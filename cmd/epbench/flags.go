@@ -82,6 +82,13 @@ func addFormatFlags(flags *pflag.FlagSet, o *layer.Options) {
 	})
 }
 
+// addEngineFlags adds the ways of driving a layer, for the subcommands whose ranks all stay from start to end.
+func addEngineFlags(flags *pflag.FlagSet, o *layer.Options, s *setupFlags) {
+	flags.BoolVar(&s.Phased, "phased", false,
+		"run all ranks in this process on one GPU, each half taken by every rank in turn on one stream; times are per rank")
+	flags.BoolVar(&o.CopyOut, "copy-out", false, "have the experts write to a buffer of their own, and hand it over in each round")
+}
+
 var defaultShape = workload.Shape{Hidden: 7168, Experts: 256, TopK: 8}
 
 // workloadFlags describe a layer and the batches that are generated for it.

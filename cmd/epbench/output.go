@@ -79,7 +79,11 @@ func describeDevice(p bench.Platform) string {
 	if p.Device == harness.CPU {
 		return p.DeviceName
 	}
-	return fmt.Sprintf("%s: %s, %s window", p.Device, p.DeviceName, p.Window)
+	text := fmt.Sprintf("%s: %s, %s window", p.Device, p.DeviceName, p.Window)
+	if p.Phased {
+		text += ", phased"
+	}
+	return text
 }
 
 func describeTransport(p bench.Platform) string {
@@ -95,7 +99,14 @@ func describeLayer(o layer.Options) string {
 	if o.Graph {
 		text += ", graph"
 	}
-	return text
+	return text + describeOutputs(o)
+}
+
+func describeOutputs(o layer.Options) string {
+	if o.CopyOut {
+		return ", outputs in the caller's buffer"
+	}
+	return ""
 }
 
 func describeOutcome(o bench.Outcome) string {

@@ -30,6 +30,7 @@ func defineReplay(flags *pflag.FlagSet) action {
 	seed := flags.Uint64("seed", 1, "the `N` from which the two steps before the captured one follow")
 	addFormatFlags(flags, &options)
 	setupFlags := addSetupFlags(flags)
+	addEngineFlags(flags, &options, setupFlags)
 	return func(ctx context.Context, operands []string) error {
 		if *out == "" {
 			return usage.Errorf("replay needs --out FILE")

@@ -19,13 +19,15 @@ func init() {
 		name: "run", order: 10, define: defineRun,
 		summary: "Time rounds of dispatch and combine, and verify them",
 		details: "A round is a barrier, then dispatch and combine with the experts' outputs already in place. Its time is\n" +
-			"the slowest rank's. A round is checked against the reference, to the bit, before and after timing.\n",
+			"the slowest rank's. A round is checked against the reference, to the bit, before and after timing.\n" +
+			"With --phased, one GPU runs the path for many ranks, and a round's time is divided by their number.\n",
 	})
 }
 
 func defineRun(flags *pflag.FlagSet) action {
 	asJSON, rounds := addJSONFlag(flags), addRoundFlags(flags, 200)
 	workloadFlags, setupFlags := addWorkloadFlags(flags), addSetupFlags(flags)
+	addEngineFlags(flags, &workloadFlags.Options, setupFlags)
 	return func(ctx context.Context, _ []string) error {
 		workload, err := workloadFlags.resolve()
 		if err != nil {
@@ -62,7 +64,7 @@ func printRun(w io.Writer, r *bench.RunReport) {
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "%s", describeTransport(r.Platform))
 	field(w, "clock", "%s", r.Clock)
-	if r.Graph {
+	if r.Graph || r.Phased {
 		field(w, "halves", "from %s", r.Halves)
 	}
 
@@ -70,22 +72,34 @@ func printRun(w io.Writer, r *bench.RunReport) {
 	if r.Device == harness.Simulator {
 		unit = "simulator µs"
 	}
+	if r.Phased {
+		unit += " a rank"
+	}
 	row := func(name string, s stats.Summary) []string {
 		return []string{name, figure(s.P50), figure(s.P99), figure(s.Mean)}
 	}
-	fmt.Fprintln(w)
-	table(w, [][]string{
+	rows := [][]string{
 		{unit, "p50", "p99", "mean", "95% interval of p50"},
 		append(row("round", r.Round), describeInterval(r.CI95)),
 		row("dispatch", r.DispatchTime),
 		row("combine", r.CombineTime),
-	})
+	}
+	if k := r.Kernels; k != nil {
+		rows = append(rows, row("dispatch_send", k.DispatchSend), row("dispatch_receive", k.DispatchReceive),
+			row("combine_send", k.CombineSend), row("combine_receive", k.CombineReceive))
+	}
+	fmt.Fprintln(w)
+	table(w, rows)
 	fmt.Fprintln(w)
 
 	field(w, "logical", "%s GB/s a rank (%s a round)", figure(r.LogicalGBps), humanize.IBytes(uint64(r.LogicalBytes)))
 	field(w, "on the wire", "%s GB/s a rank (%s a round)", figure(r.WireGBps), humanize.IBytes(uint64(r.WireBytes)))
 	if r.Copy != nil && r.Device != harness.Simulator {
 		field(w, "device copy", "%s GB/s read and written; the round reaches %.0f%% of that", figure(r.Copy.GBps), 100*r.Copy.Share)
+	}
+	if c := r.Cost; c != nil {
+		field(w, "cost", "launches %d; in peers' memory, polls %d, bytes written %d, bytes read %d (the rows from peers are %d)",
+			c.Launches, c.PeerPolls, c.PeerWrittenBytes, c.PeerReadBytes, c.PeerRowBytes)
 	}
 	field(w, "registered", "%s a rank", humanize.IBytes(uint64(r.RegisteredBytes)))
 	printPeers(w, r.Peers)

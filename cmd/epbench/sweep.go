@@ -40,6 +40,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 	asCSV := flags.Bool("csv", false, "print CSV instead of a table")
 	plot := flags.String("plot", "", "draw latency against channels in `FILE`.svg or .png")
 	workloadFlags, setupFlags := addWorkloadFlags(flags), addSetupFlags(flags)
+	addEngineFlags(flags, &workloadFlags.Options, setupFlags)
 
 	return func(ctx context.Context, _ []string) error {
 		if *asJSON && *asCSV {
@@ -61,6 +62,9 @@ func defineSweep(flags *pflag.FlagSet) action {
 		}
 		if axes.Transports == nil {
 			axes.Transports = []string{sweptTransport(setup)}
+		}
+		if setup.Phased && !flags.Changed("workers") && !flags.Changed("channels") { // inproc has neither
+			axes.Workers, axes.Channels = []int{1}, []int{1}
 		}
 
 		onProgress, finish := progressBar(setup)
@@ -90,7 +94,10 @@ func defineSweep(flags *pflag.FlagSet) action {
 
 // sweptTransport is a sweep's default. On one host, auto would choose shm, whose channels carry no payload.
 func sweptTransport(setup harness.Setup) string {
-	if setup.OnOneHost() {
+	switch {
+	case setup.Phased:
+		return harness.InProcess
+	case setup.OnOneHost():
 		return "tcp"
 	}
 	return "auto"
@@ -113,8 +120,8 @@ func pointCells(p bench.Point) []string {
 
 func printSweep(w io.Writer, r *bench.SweepReport) {
 	first := &r.Results[0]
-	field(w, "layer", "hidden %d, %s, top-%d, %s combine, %s routing",
-		first.Hidden, bench.Count(first.Experts, "expert"), first.TopK, first.Combine, first.Routing)
+	field(w, "layer", "hidden %d, %s, top-%d, %s combine, %s routing%s",
+		first.Hidden, bench.Count(first.Experts, "expert"), first.TopK, first.Combine, first.Routing, describeOutputs(first.Options))
 	field(w, "device", "%s, %s", describeDevice(first.Platform), bench.Count(r.Ranks, "rank"))
 	field(w, "method", "%d interleaved repeats of %s, by %s", r.Repeats, bench.Count(r.Iters, "round"), r.Clock)
 	rows := [][]string{append(pointColumns(),

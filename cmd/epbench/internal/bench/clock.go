@@ -16,6 +16,7 @@ type times struct {
 	round, dispatch, combine []float64
 	late                     int // rounds in which a GPU's clock started before all was enqueued
 	copied                   *CopyReport
+	kernels                  *KernelTimes
 }
 
 // newTimes touches its memory, so that no timed round has to.
@@ -41,14 +42,17 @@ type clock interface {
 
 const sameRounds = "the same rounds"
 
-// newClock allocates all that timing needs. A GPU's clock also times a copy of so many bytes.
-func newClock(r *harness.Rank, l *layer.Layer, copyBytes int) (clock, error) {
+// newClock allocates all that timing needs. A GPU's clock also times a copy of so many bytes, unless it is phased.
+func newClock(ctx context.Context, r *harness.Rank, l *layer.Layer, copyBytes int) (clock, error) {
+	if r.Setup.Phased {
+		return newPhasedClock(ctx, r, l)
+	}
 	if r.Device.GPU == nil {
 		return hostClock{r, l}, nil
 	}
 	c := &eventClock{rank: r, layer: l}
 	var err error
-	if c.watch, err = r.Device.NewStopwatch(2); err != nil {
+	if c.watch, err = r.Device.NewStopwatch(2, 1); err != nil {
 		return nil, err
 	}
 	if c.from, err = r.Device.Alloc(copyBytes); err != nil {
@@ -66,17 +70,15 @@ type hostClock struct {
 func (c hostClock) rounds(ctx context.Context, t *times, counted bool) error {
 	group, epoch := c.layer.Group, time.Now() // Since reads one clock where Now reads two
 	for i := range t.round {
-		batch, y := c.layer.Arguments(i % Routings)
 		if err := group.Barrier(ctx); err != nil {
 			return err
 		}
 		start := time.Since(epoch)
-		step, err := group.Dispatch(ctx, *batch)
-		if err != nil {
+		if err := c.layer.Dispatch(ctx, i%Routings); err != nil {
 			return err
 		}
 		middle := time.Since(epoch)
-		if err := step.Combine(ctx, *y); err != nil {
+		if err := c.layer.Combine(ctx, i%Routings); err != nil {
 			return err
 		}
 		end := time.Since(epoch)
@@ -122,16 +124,11 @@ func (c *eventClock) rounds(ctx context.Context, t *times, counted bool) error {
 }
 
 func (c *eventClock) eager(ctx context.Context, t *times, counted bool) error {
-	var batch *ep.Batch
-	var y *ep.Tensor
-	var step ep.Step
-	dispatch := func() (err error) {
-		step, err = c.layer.Group.Dispatch(ctx, *batch)
-		return err
-	}
-	combine := func() error { return step.Combine(ctx, *y) }
+	var routing int
+	dispatch := func() error { return c.layer.Dispatch(ctx, routing) }
+	combine := func() error { return c.layer.Combine(ctx, routing) }
 	for i := range t.round {
-		batch, y = c.layer.Arguments(i % Routings)
+		routing = i % Routings
 		spans, err := c.round(ctx, t, counted, dispatch, combine)
 		if err != nil {
 			return err
@@ -217,12 +214,15 @@ func (c *eventClock) timeCopy(copies int) (*CopyReport, error) {
 }
 
 func (c *eventClock) describe() (clock, halves string) {
-	clock, halves = "CUDA events, with the round enqueued before the first", sameRounds
-	if c.rank.Setup.Device == harness.Simulator {
-		clock = "the simulator's events, which follow the host's clock and no GPU's"
-	}
 	if c.layer.Graph {
-		halves = "separate eager rounds"
+		return describeEvents(c.rank), "separate eager rounds"
 	}
-	return clock, halves
+	return describeEvents(c.rank), sameRounds
+}
+
+func describeEvents(r *harness.Rank) string {
+	if r.Setup.Device == harness.Simulator {
+		return "the simulator's events, which follow the host's clock and no GPU's"
+	}
+	return "CUDA events, with the round enqueued before the first"
 }

@@ -13,8 +13,14 @@ import (
 )
 
 func TestTimedRoundsReadRealOutputsAndAllocateNothing(t *testing.T) {
+	t.Run("in Out", func(t *testing.T) { checkTimedRounds(t, false) })
+	t.Run("in the caller's buffer", func(t *testing.T) { checkTimedRounds(t, true) })
+}
+
+func checkTimedRounds(t *testing.T, copyOut bool) {
 	w := Workload{Routing: "skewed", Options: layer.Options{
-		Tokens: 5, Hidden: 128, Experts: 16, TopK: 3, IDType: "int64", DType: "fp8", Combine: "exact", Layout: "batched", Alignment: 1,
+		CopyOut: copyOut,
+		Tokens:  5, Hidden: 128, Experts: 16, TopK: 3, IDType: "int64", DType: "fp8", Combine: "exact", Layout: "batched", Alignment: 1,
 	}}
 	inputs, err := w.Inputs()
 	require.NoError(t, err)

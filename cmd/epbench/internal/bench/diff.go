@@ -121,8 +121,8 @@ func compare(old, now *Measurement, thresholdPercent float64) Change {
 // identity is what two measurements must share to be compared. The seed is no part of it.
 func (m *Measurement) identity() []harness.Setting {
 	return append([]harness.Setting{
-		harness.Flag("--device", m.Device), harness.Flag("--ranks", m.Ranks), harness.Flag("--transport", m.Transport),
-		harness.Flag("--workers", m.Workers), harness.Flag("--channels", m.Channels),
+		harness.Flag("--device", m.Device), harness.Flag("--phased", m.Phased), harness.Flag("--ranks", m.Ranks),
+		harness.Flag("--transport", m.Transport), harness.Flag("--workers", m.Workers), harness.Flag("--channels", m.Channels),
 		harness.Flag("--window", m.Window), harness.Flag("--multiprocessors", m.Multiprocessors),
 	}, append(m.Options.Settings(), harness.Flag("--uneven", m.Uneven), harness.Flag("a --routing with the digest", m.RoutingDigest))...)
 }

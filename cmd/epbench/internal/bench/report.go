@@ -29,6 +29,8 @@ type Platform struct {
 	Transport       string `json:"transport"`
 	Workers         int    `json:"workers"`
 	Channels        int    `json:"channels"`
+	// Phased says that the ranks shared one stream, and that times are the whole divided by their number.
+	Phased bool `json:"phased,omitempty"`
 }
 
 // PlatformOf describes a rank's setup and device.
@@ -36,7 +38,7 @@ func PlatformOf(r *harness.Rank) Platform {
 	s := &r.Setup
 	return Platform{
 		Ranks: s.Ranks, Device: s.Device, DeviceName: r.Device.Kernels.String(), Window: r.Device.Window(),
-		Multiprocessors: s.Multiprocessors, Transport: s.Transport, Workers: s.Workers, Channels: s.Channels,
+		Multiprocessors: s.Multiprocessors, Transport: s.Transport, Workers: s.Workers, Channels: s.Channels, Phased: s.Phased,
 	}
 }
 
@@ -94,13 +96,23 @@ type RunReport struct {
 	DispatchTime stats.Summary `json:"dispatch_us"`
 	CombineTime  stats.Summary `json:"combine_us"`
 	// Halves says where those two come from.
-	Halves string `json:"halves"`
+	Halves  string       `json:"halves"`
+	Kernels *KernelTimes `json:"kernels_us,omitempty"` // if phased
 
-	Copy  *CopyReport  `json:"device_copy,omitempty"` // on a GPU only
+	Cost  *CostReport  `json:"cost,omitempty"`        // on the simulator
+	Copy  *CopyReport  `json:"device_copy,omitempty"` // on a GPU, unless phased
 	Peers []PeerReport `json:"peers"`                 // of rank 0
 
 	// Samples is each round's time in µs. Reports that are printed leave it out.
 	Samples []float64 `json:"samples_us,omitempty"`
+}
+
+// KernelTimes is the time for each rank of each phase, under the name of that half's kernel.
+type KernelTimes struct {
+	DispatchSend    stats.Summary `json:"dispatch_send"`
+	DispatchReceive stats.Summary `json:"dispatch_receive"`
+	CombineSend     stats.Summary `json:"combine_send"`
+	CombineReceive  stats.Summary `json:"combine_receive"`
 }
 
 // CopyReport is a device-to-device copy that reads and writes as many bytes as a round must at the least,

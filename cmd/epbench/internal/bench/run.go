@@ -90,7 +90,7 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	// A round must at least read its tokens, write their rows, read their outputs and write the sums.
 	// A copy reads and writes each byte, so one of half that size makes as much traffic.
 	leastTraffic := int(ours.LogicalBytes) + 2*len(routings[0].IDs)/spec.TopK*2*spec.Hidden
-	clock, err := newClock(r, l, leastTraffic/2&^255)
+	clock, err := newClock(ctx, r, l, leastTraffic/2&^255)
 	if err == nil {
 		err = r.Meet(ctx) // all have allocated
 	}
@@ -106,7 +106,7 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	}
 	before, err := verify(Routings)
 	if err == nil {
-		err = prepare(ctx, l, inputs, routings)
+		err = prepare(ctx, l, inputs, routings[:min(Routings, max(spec.Iters, spec.Warmup))]) // those that rounds will use
 	}
 	if err != nil {
 		return report, err
@@ -116,12 +116,18 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	if err != nil {
 		return report, err
 	}
+	var cost *CostReport
+	if r.Setup.Device == harness.Simulator {
+		if cost, err = countCost(ctx, r, l, inputs); err != nil {
+			return report, err
+		}
+	}
 	after, err := verify(Routings + 1)
 	if err != nil {
 		return report, err
 	}
 
-	report = RunReport{Header: NewHeader("run"), Iters: spec.Iters, Peers: peers, Measurement: Measurement{
+	report = RunReport{Header: NewHeader("run"), Iters: spec.Iters, Kernels: times.kernels, Cost: cost, Peers: peers, Measurement: Measurement{
 		Outcome: OutcomeOf(cmp.Or(before, after)), Platform: PlatformOf(r), Workload: spec.Workload, RoutingDigest: routingDigest(inputs),
 	}}
 	report.Clock, report.Halves = clock.describe()
@@ -150,7 +156,7 @@ func logicalBytes(o layer.Options, routing layer.Routing) (total int) {
 }
 
 // prepare loads the timed rounds' inputs, and takes a step with each routing that writes real values to every
-// row of Out that it uses. Otherwise combine would read untouched pages, which all share one page of zeros.
+// row of outputs that it uses. Otherwise combine would read untouched pages, which all share one page of zeros.
 func prepare(ctx context.Context, l *layer.Layer, inputs layer.Generated, routings []layer.Routing) error {
 	output := make([]uint16, l.Hidden)
 	if err := cmp.Or(l.SetTokens(inputs, l.Tokens), inputs.Row(output, 0, 0)); err != nil {

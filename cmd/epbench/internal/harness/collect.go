@@ -56,6 +56,9 @@ func Share[T any](ctx context.Context, r *Rank, ours T) ([]T, error) {
 
 // Meet returns when every member has called it. Unlike a group's barrier, it may come inside a step.
 func (r *Rank) Meet(ctx context.Context) error {
+	if r.phased != nil {
+		return Lead(ctx, r, 0, func([]int) error { return nil })
+	}
 	_, err := Share(ctx, r, 0)
 	return err
 }

@@ -79,6 +79,11 @@ func (d *Device) openGPU(setup Setup, ordinal int) (err error) {
 	return nil
 }
 
+// share returns the same GPU and stream for another rank, which owns only what it allocates itself.
+func (d *Device) share() *Device {
+	return &Device{Kernels: d.Kernels, Stream: d.Stream, GPU: d.GPU, Context: d.Context}
+}
+
 // own adds to what Close releases. By then the results are in, and a failure to release changes nothing.
 func (d *Device) own(release func()) { d.owned = append(d.owned, release) }
 

@@ -45,6 +45,9 @@ func NewJob[Spec, Result any](name string, work func(context.Context, *Rank, Spe
 // Do runs the job on a resolved setup. It starts the ranks and returns rank 0's result, or with a store,
 // is one rank and returns its own. An error is the first cause, not what followed from it. onProgress may be nil.
 func (j *Job[Spec, Result]) Do(ctx context.Context, setup Setup, spec Spec, onProgress ProgressFunc) (result Result, err error) {
+	if setup.Phased {
+		return j.runPhased(ctx, setup, spec, onProgress)
+	}
 	if setup.Store == "" {
 		return j.launch(ctx, order[Spec]{setup, spec, onProgress != nil}, onProgress)
 	}

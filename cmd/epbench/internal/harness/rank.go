@@ -21,6 +21,8 @@ type Enrollment struct {
 	MaxRanks        int   // by default one more than the highest member
 	Store           rendezvous.Store
 	Network         *inproc.Network // for the inproc transport
+
+	phased *phasedRanks
 }
 
 // EnrollmentOf returns the enrollment of a rank that was launched.
@@ -37,7 +39,8 @@ type Rank struct {
 	// Progress is for the rank's work to advance. A Job shows rank 0's.
 	Progress Progress
 
-	closers []func()
+	mappings peerMappings // on the simulator
+	closers  []func()
 }
 
 // Connect opens a rank's device, binds the process if the setup asks for it, and connects to the members.
@@ -55,12 +58,18 @@ func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, er
 		bind(near.cpus)
 	}
 	r := &Rank{Enrollment: enrollment, Setup: setup}
-	if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
+	if enrollment.phased != nil {
+		r.Device = enrollment.phased.device.share()
+	} else if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
 		return nil, err
+	}
+	transport := r.transport(near.nic)
+	if setup.Device == Simulator {
+		transport = notingTransport{transport, &r.mappings}
 	}
 	r.Mesh, err = channels.Connect(ctx, channels.Config{
 		Rank: enrollment.Rank, Members: enrollment.Members, MaxRanks: enrollment.MaxRanks, Store: enrollment.Store,
-		Transport: r.transport(near.nic), Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(enrollment.Rank),
+		Transport: transport, Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(enrollment.Rank),
 	})
 	if err != nil {
 		r.Device.Close()

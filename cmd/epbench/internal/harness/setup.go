@@ -50,13 +50,18 @@ type Setup struct {
 	Window          string // auto, host or device
 	Multiprocessors int
 	Bind            bool // whether ranks are pinned to CPUs
+	// Phased makes the ranks goroutines that share one GPU and one stream. See [Lead].
+	Phased bool
 
 	Verbose bool
 }
 
 // Resolve checks a setup, and fills in the device and, with a store, the rank and their number.
 func (s *Setup) Resolve() error {
-	if s.Store != "" {
+	if s.Phased && s.Transport == "auto" {
+		s.Transport = InProcess
+	}
+	if s.Store != "" && !s.Phased {
 		var err error
 		if s.Identity, err = identify(os.LookupEnv); err != nil {
 			return err
@@ -77,6 +82,9 @@ func (s *Setup) Resolve() error {
 			return err
 		}
 	}
+	if s.Device == CPU && s.Phased {
+		return usage.Errorf("--phased is for a GPU, but the device is cpu")
+	}
 	if s.Device == CPU && (s.Window != "auto" || s.Multiprocessors != 0) {
 		return usage.Errorf("--window and --multiprocessors are for a GPU, but the device is cpu")
 	}
@@ -96,6 +104,10 @@ func (s *Setup) Check() error {
 		return usage.Errorf("--timeout is %v but must be positive", s.Timeout)
 	case s.Multiprocessors < 0:
 		return usage.Errorf("--multiprocessors is %d but must be positive, or 0 for all", s.Multiprocessors)
+	case s.Phased && s.Store != "":
+		return usage.Errorf("--phased keeps all ranks in this process, so it cannot go with --store")
+	case s.Phased && s.Transport != InProcess && s.Transport != "auto":
+		return usage.Errorf("--phased keeps all ranks in this process, so --transport cannot be %s: use inproc, or leave it out", s.Transport)
 	case s.Transport == InProcess && s.Store != "":
 		return usage.Errorf("--transport inproc keeps all ranks in this process, so it cannot go with --store")
 	case s.Store == "" && s.Job != "":
@@ -145,7 +157,7 @@ func (s *Setup) Notes() []string {
 	}
 	// With a store, the launcher may have bound this process to its own share of the cores.
 	ranks, cores := s.Ranks, runtime.NumCPU()
-	if s.Store != "" {
+	if s.Store != "" || s.Phased { // one thread enqueues for all phased ranks
 		ranks = 1
 	}
 	if threads := ranks * workers; threads > cores {
@@ -161,12 +173,16 @@ func (s *Setup) Notes() []string {
 	if s.Store == "" && s.Ranks > 1 && s.Transport == "rma" {
 		notes = append(notes, "rma ran on one host, over UCX's shared-memory lanes or loopback and not a NIC")
 	}
+	if s.Phased {
+		notes = append(notes, "the ranks took each half in turn on one card, and times are the whole divided by the ranks: "+
+			"they hold all the kernels' work, and show nothing of NVLink")
+	}
 	switch s.Device {
 	case Simulator:
 		notes = append(notes, "the kernels ran on the simulator: these times are the interpreter's on the CPU, and say nothing of a GPU")
 	case CUDA:
 		// A launcher may show each rank only its own GPU.
-		if count, _ := cuda.Count(); s.Store == "" && s.Ranks > count {
+		if count, _ := cuda.Count(); s.Store == "" && !s.Phased && s.Ranks > count {
 			notes = append(notes, fmt.Sprintf("%d ranks share %d GPU(s), so times include waiting for a turn on one", s.Ranks, count))
 		}
 	}

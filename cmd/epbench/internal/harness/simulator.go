@@ -12,3 +12,8 @@ import (
 var Devices = []string{CPU, CUDA, Simulator}
 
 var installSimulator = sync.OnceValue(sim.Install)
+
+func countCost(peerMappings [][]byte, work func() error) (Cost, error) {
+	cost, err := sim.Count(peerMappings, work)
+	return Cost(cost), err
+}

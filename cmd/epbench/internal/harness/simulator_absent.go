@@ -10,3 +10,5 @@ var Devices = []string{CPU, CUDA}
 var installSimulator = func() error {
 	return usage.Errorf("this build has no simulator: use bin/epbench-sim (make bin/epbench-sim)")
 }
+
+func countCost([][]byte, func() error) (Cost, error) { return Cost{}, installSimulator() }

@@ -15,15 +15,17 @@ const leadInNodes = 256
 // as the work's time. So each measurement begins with a lead-in: a graph of tiny fills, one after the other,
 // that keeps the stream busy meanwhile and leaves the caches as they are.
 type Stopwatch struct {
-	device *Device
-	leadIn func() error
-	events []launcher.Event
-	spans  []time.Duration
+	device  *Device
+	leadIn  func() error
+	leadIns int
+	events  []launcher.Event
+	spans   []time.Duration
 }
 
-// NewStopwatch returns a stopwatch for up to the given number of consecutive spans. The device must be a GPU.
-func (d *Device) NewStopwatch(spans int) (*Stopwatch, error) {
-	w := &Stopwatch{device: d, spans: make([]time.Duration, spans)}
+// NewStopwatch returns a stopwatch for up to the given number of consecutive spans, which begin after as many
+// lead-ins as the host needs to enqueue them. The device must be a GPU.
+func (d *Device) NewStopwatch(spans, leadIns int) (*Stopwatch, error) {
+	w := &Stopwatch{device: d, leadIns: leadIns, spans: make([]time.Duration, spans)}
 	for range spans + 1 {
 		event, err := d.Context.CreateEvent(true)
 		if err != nil {
@@ -50,8 +52,10 @@ func (d *Device) NewStopwatch(spans int) (*Stopwatch, error) {
 // in which case the times may include the host's. What untimed enqueues, unless it is nil, comes just before.
 func (w *Stopwatch) Time(untimed func() error, enqueue ...func() error) (spans []time.Duration, late bool, err error) {
 	gpu, stream := w.device.Context, uintptr(w.device.Stream)
-	if err := w.leadIn(); err != nil {
-		return nil, false, err
+	for range w.leadIns {
+		if err := w.leadIn(); err != nil {
+			return nil, false, err
+		}
 	}
 	if untimed != nil {
 		if err := untimed(); err != nil {

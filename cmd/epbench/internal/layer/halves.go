@@ -27,19 +27,17 @@ type Halves struct {
 	dispatch, combine func() error // nil without graphs
 }
 
-// NewHalves is [New] for one routing, which [Layer.Load] sets.
+// NewHalves is [Open] on a group that is open already, for one routing, which [Layer.Load] sets.
+// The experts write to Out, whatever the options say.
 func NewHalves(r *harness.Rank, group *ep.Group, o Options, uneven bool) (*Halves, error) {
 	graphs := o.Graph
-	o.Graph = false
-	l, err := New(r, group, o, 1, uneven)
+	o.Graph, o.CopyOut = false, false
+	l, err := allocate(r, group, o, 1)
 	h := &Halves{Layer: l}
 	if err != nil || !graphs {
 		return h, err
 	}
-	all := l.feedFrom(l.feeds[0].routing, o.Tokens)
-	if uneven {
-		all.batch.ValidTokens = all.routing.Tensor(ep.I32, 1)
-	}
+	all := l.graphFeed(l.feeds[0].routing, uneven)
 	var step ep.Step
 	h.dispatch, err = l.device.Capture(func() (err error) {
 		step, err = group.Dispatch(context.Background(), all.batch)
@@ -48,7 +46,7 @@ func NewHalves(r *harness.Rank, group *ep.Group, o Options, uneven bool) (*Halve
 	if err != nil {
 		return nil, err
 	}
-	l.captured = tensorsOf(step)
+	l.captured = l.tensorsOf(step)
 	h.combine, err = l.device.Capture(func() error { return step.Combine(context.Background(), all.y) })
 	return h, err
 }
@@ -90,7 +88,7 @@ func (h *Halves) callHalves(ctx context.Context, tag uint64, experts Experts, pa
 	if err := step.Receive(ctx); err != nil {
 		return err
 	}
-	if err := h.serve(ctx, tensorsOf(step), experts); err != nil {
+	if err := h.serve(ctx, h.tensorsOf(step), experts); err != nil {
 		return err
 	}
 	pass(BeforeCombine)

@@ -13,14 +13,15 @@ type Layer struct {
 	Options
 	Group *ep.Group
 
-	rank   *harness.Rank
-	device *harness.Device
-	x, y   harness.Buffer
-	feeds  []feed
+	rank    *harness.Rank
+	device  *harness.Device
+	x, y    harness.Buffer
+	outputs harness.Buffer // with CopyOut
+	feeds   []feed         // one for each routing, and last the one that graphs read
+	step    ep.Step        // the latest
 
-	// With Graph: the captured round, the routing that it reads and the tensors that it fills.
+	// With Graph: the captured round and the tensors that it fills. Of phased ranks, rank 0 replays for all.
 	replay   func() error
-	current  harness.Buffer
 	captured tensors
 
 	scratch scratch
@@ -42,7 +43,9 @@ func (o Options) routingOffsets() (ids, weights, end int) {
 	return routingAlignment, weights, weights + 4*slots
 }
 
-// Open opens a group for the options on the rank's mesh, and returns New's layer on it.
+// Open opens a group for the options on the rank's mesh, allocates room for the rank's tokens and for a number of
+// routings, and with Graph captures a round. Unless uneven is set, every routing for that graph must have
+// Options.Tokens tokens.
 func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven bool) (*Layer, error) {
 	config := o.Config()
 	config.Device = r.Device.Kernels
@@ -50,14 +53,17 @@ func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven 
 	if err != nil {
 		return nil, err
 	}
-	return New(r, group, o, routings, uneven)
+	l, err := allocate(r, group, o, routings)
+	if err != nil || !o.Graph {
+		return l, err
+	}
+	l.feeds[l.selected()] = l.graphFeed(l.feeds[l.selected()].routing, uneven)
+	return l, l.captureRound(ctx)
 }
 
-// New allocates room for the rank's tokens and for a number of routings, and with Graph captures a round.
-// Unless uneven is set, every routing for that graph must have Options.Tokens tokens.
-func New(r *harness.Rank, group *ep.Group, o Options, routings int, uneven bool) (*Layer, error) {
-	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings)}
-	var err error
+func allocate(r *harness.Rank, group *ep.Group, o Options, routings int) (*Layer, error) {
+	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings+1)}
+	outputBytes, err := o.outputBytes(r.Setup.Ranks)
 	alloc := func(size int) (b harness.Buffer) {
 		if err == nil {
 			b, err = l.device.Alloc(size)
@@ -65,27 +71,40 @@ func New(r *harness.Rank, group *ep.Group, o Options, routings int, uneven bool)
 		return b
 	}
 	_, _, routingBytes := o.routingOffsets()
-	l.x, l.y, l.current = alloc(2*o.Tokens*o.Hidden), alloc(2*o.Tokens*o.Hidden), alloc(routingBytes)
+	l.x, l.y, l.outputs = alloc(2*o.Tokens*o.Hidden), alloc(2*o.Tokens*o.Hidden), alloc(outputBytes)
 	for i := range l.feeds {
 		l.feeds[i].routing = alloc(routingBytes)
 	}
-	if err != nil || !o.Graph {
-		return l, err
-	}
+	return l, err
+}
 
-	all := l.feedFrom(l.current, o.Tokens)
-	if uneven {
-		all.batch.ValidTokens = l.current.Tensor(ep.I32, 1)
+func (l *Layer) captureRound(ctx context.Context) (err error) {
+	if l.rank.Setup.Phased {
+		return l.Lead(ctx, func(all Phased) (err error) {
+			l.replay, err = all.Capture(ctx, WholeStep[:]...)
+			return err
+		})
 	}
 	l.replay, err = l.device.Capture(func() error {
-		step, err := group.Dispatch(context.Background(), all.batch)
-		if err != nil {
+		if err := l.Dispatch(ctx, l.selected()); err != nil {
 			return err
 		}
-		l.captured = tensorsOf(step)
-		return step.Combine(context.Background(), all.y)
+		l.captured = l.tensorsOf(l.step)
+		return l.Combine(ctx, l.selected())
 	})
-	return l, err
+	return err
+}
+
+// selected is the number of the routing that graphs read.
+func (l *Layer) selected() int { return len(l.feeds) - 1 }
+
+// graphFeed returns a feed that suits whichever routing is put in the buffer later.
+func (l *Layer) graphFeed(routing harness.Buffer, uneven bool) feed {
+	f := l.feedFrom(routing, l.Tokens)
+	if uneven {
+		f.batch.ValidTokens = routing.Tensor(ep.I32, 1)
+	}
+	return f
 }
 
 func (l *Layer) feedFrom(routing harness.Buffer, tokens int) feed {
@@ -131,13 +150,12 @@ func (l *Layer) Load(inputs Inputs) error {
 	return l.SetTokens(inputs, l.feeds[0].tokens)
 }
 
-// Arguments returns the batch of a step with routing i, and the tensor for its result.
-func (l *Layer) Arguments(i int) (*ep.Batch, *ep.Tensor) { return &l.feeds[i].batch, &l.feeds[i].y }
-
 // Select enqueues the copy that makes the graph use routing i.
-func (l *Layer) Select(i int) error { return l.device.Copy(l.current, l.feeds[i].routing) }
+func (l *Layer) Select(i int) error {
+	return l.device.Copy(l.feeds[l.selected()].routing, l.feeds[i].routing)
+}
 
-// Replay enqueues the graph.
+// Replay enqueues the graph. With phased ranks it is for the work of [Layer.Lead], and holds the round of all.
 func (l *Layer) Replay() error { return l.replay() }
 
 // Settle waits for the steps that have been enqueued, and returns what went wrong in them.

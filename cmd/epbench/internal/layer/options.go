@@ -36,6 +36,8 @@ type Options struct {
 	Layout    string `json:"layout"`
 	Alignment int    `json:"alignment"`
 	Graph     bool   `json:"graph"`
+	// CopyOut has the experts write to a buffer of the caller's, which each step is then handed.
+	CopyOut bool `json:"copy_out,omitempty"`
 }
 
 // Config returns the group's configuration, but for its device.
@@ -59,7 +61,7 @@ func (o Options) Settings() []harness.Setting {
 		harness.Flag("--tokens", o.Tokens), harness.Flag("--hidden", o.Hidden), harness.Flag("--experts", o.Experts),
 		harness.Flag("--topk", o.TopK), harness.Flag("--topk-dtype", o.IDType), harness.Flag("--dtype", o.DType),
 		harness.Flag("--combine", o.Combine), harness.Flag("--layout", o.Layout), harness.Flag("--alignment", o.Alignment),
-		harness.Flag("--graph", o.Graph),
+		harness.Flag("--graph", o.Graph), harness.Flag("--copy-out", o.CopyOut),
 	}
 }
 
@@ -69,6 +71,18 @@ func (o Options) RowBytes() (row, scales int) {
 		return 2 * o.Hidden, 0
 	}
 	return o.Hidden, 4 * reference.Blocks(o.Hidden)
+}
+
+// outputBytes returns the size of the caller's buffer for outputs, if there is one. It must be allocated before
+// any step has shown its Out, but a window for one step in flight holds the largest, and little else.
+func (o Options) outputBytes(ranks int) (int, error) {
+	if !o.CopyOut {
+		return 0, nil
+	}
+	config := o.Config()
+	config.InFlight = 1
+	size, err := ep.SizeOf(config, ranks)
+	return size.Window, err
 }
 
 // Check refuses options that the library or the setup cannot run, or for which this host lacks the memory.
@@ -104,11 +118,17 @@ func (o Options) hostMemory(setup harness.Setup, size ep.Size) (reserved, touche
 		inboxes = (setup.Ranks - 1) * size.Inbox
 	}
 	checking := runtime + o.Tokens*(3*out+setup.Ranks*in)
+	if setup.Device == harness.CUDA && setup.Phased && setup.Window != "host" { // nobody reads the host's window
+		return size.Window, checking
+	}
 	if setup.Device == harness.CUDA { // a GPU pins the window and the inboxes, and holds the rest itself
 		return size.Window + inboxes, size.Window + inboxes + checking
 	}
 	reserved = size.Window + size.Private + inboxes
 	touched = slots*(in+out) + o.Tokens*(in+setup.Ranks*out)
+	if o.CopyOut {
+		touched += slots * out
+	}
 	if inboxes > 0 {
 		touched += slots*out + setup.Ranks*o.Tokens*in
 	}

@@ -41,11 +41,11 @@ func (o Options) StandIn(gains []float32) Experts {
 	}
 }
 
-// tensors are a step's, which on a GPU outlast it.
+// tensors are a step's, which on a GPU outlast it. Out is where the experts write.
 type tensors struct{ in, scales, out, counts, offsets, sources ep.Tensor }
 
-func tensorsOf(s ep.Step) tensors {
-	return tensors{s.In(), s.Scales(), s.Out(), s.Counts(), s.Offsets(), s.Sources()}
+func (l *Layer) tensorsOf(s ep.Step) tensors {
+	return tensors{s.In(), s.Scales(), l.outputsOf(s), s.Counts(), s.Offsets(), s.Sources()}
 }
 
 // scratch holds the host's copies of device memory.
@@ -88,15 +88,15 @@ func (l *Layer) playEagerly(ctx context.Context, i int, experts Experts) error {
 	if err := errors.Join(l.poison(), l.lineUp(ctx)); err != nil {
 		return err
 	}
-	step, err := l.Group.Dispatch(ctx, l.feeds[i].batch)
+	err := l.takePart(ctx, i, l.Dispatch, DispatchSend, DispatchReceive)
 	if err == nil {
-		err = l.serve(ctx, tensorsOf(step), experts)
+		err = l.serve(ctx, l.tensorsOf(l.step), experts)
 	}
 	if err == nil {
 		err = l.lineUp(ctx)
 	}
 	if err == nil {
-		err = step.Combine(ctx, l.feeds[i].y)
+		err = l.takePart(ctx, i, l.Combine, CombineSend, CombineReceive)
 	}
 	if err != nil {
 		return err
@@ -115,7 +115,7 @@ func (l *Layer) playGraph(ctx context.Context, i int, experts Experts) error {
 	for pass := range digests {
 		err := errors.Join(l.poison(), l.lineUp(ctx))
 		if err == nil {
-			err = l.replay()
+			err = l.Lead(ctx, func(Phased) error { return l.replay() })
 		}
 		if err == nil {
 			err = l.Settle()
@@ -146,7 +146,7 @@ func (l *Layer) playGraph(ctx context.Context, i int, experts Experts) error {
 	return nil
 }
 
-// serve runs the experts on a step's rows, and writes their outputs to Out.
+// serve runs the experts on a step's rows, and writes their outputs.
 func (l *Layer) serve(ctx context.Context, t tensors, experts Experts) error {
 	return l.visit(ctx, t, func(got *Received, first int) error {
 		out := harness.BufferOf(t.out).Slice(2*first*l.Hidden, 2*got.Count*l.Hidden)

@@ -1,0 +1,81 @@
+package bench
+
+import (
+	"context"
+	"slices"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/internal/reference"
+)
+
+// CostReport is what the simulator counts in one eager round of rank 0, with the first of the timed routings.
+type CostReport struct {
+	harness.Cost
+	// PeerRowBytes is not counted but follows from the routing: the rows that rank 0 needs from other ranks.
+	// A rank that reads its peers' memory in place cannot read less.
+	PeerRowBytes uint64 `json:"peer_row_bytes"`
+}
+
+// countCost takes one more round, with routing 0. All ranks must call it, and the report is rank 0's.
+//
+// Rank 0 takes each half alone, after all have finished the half before. So what runs meanwhile is its own,
+// and no kernel has to poll twice, which makes the counts the same in every run.
+func countCost(ctx context.Context, r *harness.Rank, l *layer.Layer, inputs layer.Generated) (*CostReport, error) {
+	inputs.Round = 0
+	report := &CostReport{PeerRowBytes: uint64(peerRowBytes(l.Options, inputs, r.Setup.Ranks))}
+	if err := r.Meet(ctx); err != nil {
+		return nil, err
+	}
+	for _, half := range layer.WholeStep {
+		take := func() error {
+			if err := l.Take(ctx, half, 0); err != nil {
+				return err
+			}
+			return r.Device.Synchronize()
+		}
+		var err error
+		if r.Rank == 0 {
+			err = r.AddCost(&report.Cost, take)
+		}
+		if err == nil {
+			err = r.Meet(ctx)
+		}
+		if err == nil && r.Rank != 0 {
+			err = take()
+		}
+		if err == nil {
+			err = r.Meet(ctx)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	return report, l.Settle()
+}
+
+// peerRowBytes counts each token that another rank sends to rank 0 once, with its scales, and an output for
+// each slot of rank 0's on another rank. The local combine returns one for each token and rank instead.
+func peerRowBytes(o layer.Options, inputs layer.Inputs, ranks int) (total int) {
+	owners := reference.DefaultOwners(o.Experts, ranks)
+	row, scales := o.RowBytes()
+	for source := range ranks {
+		for ids := range slices.Chunk(inputs.Routing(source).IDs, o.TopK) {
+			var targets []int
+			for _, id := range ids {
+				if id >= 0 && owners[id] != source {
+					targets = append(targets, owners[id])
+				}
+			}
+			switch {
+			case source == 0 && o.Combine == "local":
+				total += 2 * o.Hidden * len(slices.Compact(slices.Sorted(slices.Values(targets))))
+			case source == 0:
+				total += 2 * o.Hidden * len(targets)
+			case slices.Contains(targets, 0):
+				total += row + scales
+			}
+		}
+	}
+	return total
+}
