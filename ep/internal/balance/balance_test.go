@@ -11,14 +11,6 @@ import (
 	"pgregory.net/rapid"
 )
 
-func upTo(n int) []int {
-	ranks := make([]int, n)
-	for i := range ranks {
-		ranks[i] = i
-	}
-	return ranks
-}
-
 func skewed(experts int, seed uint64) []int64 {
 	random := rand.New(rand.NewPCG(seed, 0))
 	counts := make([]int64, experts)

@@ -75,10 +75,15 @@ func heavierFirst(a, b share) int {
 
 // replicate gives each spare replica to the expert whose replicas are then the busiest.
 func replicate(counts []int64, ranks, spare int) []share {
-	open := make(shareHeap, len(counts))
+	shares := make([]share, len(counts))
 	for expert, count := range counts {
-		open[expert] = share{expert: expert, replicas: 1, count: count}
+		shares[expert] = share{expert: expert, replicas: 1, count: count}
 	}
+	return addSpares(shares, ranks, spare)
+}
+
+// addSpares is replicate for experts that have replicas already. It takes over their slice.
+func addSpares(open shareHeap, ranks, spare int) []share {
 	heap.Init(&open)
 	var full []share
 	for spare > 0 && len(open) > 0 {
