@@ -140,6 +140,11 @@ func (m *Mesh) dial(ctx context.Context, rank int) error {
 	if json.Unmarshal(published, &r) != nil {
 		return errAbsent
 	}
+	if m.Peer(rank) != nil { // this process may have been stopped since it last met that rank
+		if err := m.checkHolder(ctx, m.Rank(), m.token); isRefusal(err) {
+			return err
+		}
+	}
 	conn, err := m.call(ctx, r)
 	if errors.Is(err, errWrongSecret) {
 		return Explain(ErrMismatch, "rank %d has another Secret than rank %d", rank, m.Rank())
@@ -218,8 +223,9 @@ func (m *Mesh) answer(conn net.Conn) error {
 		refusal := Compare(m.Rank(), m.settings, caller.Rank, caller.Settings)
 		known := m.CheckRanks(caller.Rank) == nil && caller.Rank != m.Rank()
 		admitted = known && refusal == nil && m.admit(caller)
-		err := writeJSON(conn, topicWelcome, welcome{m.hello(), !admitted})
-		if !admitted {
+		welcomed := admitted && !m.isStale(ctx, caller)
+		err := writeJSON(conn, topicWelcome, welcome{m.hello(), !welcomed})
+		if !welcomed {
 			err = errCrossed
 		}
 		if refusal != nil {
@@ -237,6 +243,17 @@ func (m *Mesh) answer(conn net.Conn) error {
 		m.update(caller.Rank, func(s *slot) { s.refusal, s.refusals = err, s.refusals+1 })
 	}
 	return err
+}
+
+// isStale reports whether a caller is an incarnation that has been replaced. Only the store can tell which of
+// two is the later, so while it is away a connection that works stays.
+func (m *Mesh) isStale(ctx context.Context, caller hello) bool {
+	old := m.Peer(caller.Rank)
+	if old == nil || old.token == caller.Token {
+		return false
+	}
+	err := m.checkHolder(ctx, caller.Rank, caller.Token)
+	return isRefusal(err) || err != nil && old.Err() == nil
 }
 
 // admit decides on a call. When two ranks call each other at once, the lower one's call stands.

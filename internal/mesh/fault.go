@@ -19,6 +19,9 @@ var (
 // ErrBadInput is the one value that packages ep and p2p export under this name.
 var ErrBadInput = errors.New("bad input")
 
+// ErrAgreeing is for a peer that waits for this rank to follow it into an agreement. Package ep documents it.
+var ErrAgreeing = errors.New("peer is waiting in Agree")
+
 type explained struct {
 	kind error
 	text string

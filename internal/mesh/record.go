@@ -56,6 +56,22 @@ func (m *Mesh) publish(ctx context.Context, addresses []string) error {
 	}
 }
 
+// checkHolder returns a refusal if another process than the one with the token has taken a rank's number.
+func (m *Mesh) checkHolder(ctx context.Context, rank int, token string) error {
+	published, err := m.config.Store.Get(ctx, recordKey(rank))
+	if err != nil {
+		return fmt.Errorf("reading the store: %w", err)
+	}
+	var holder record
+	if json.Unmarshal(published, &holder) != nil {
+		return errAbsent
+	}
+	if holder.Token != token {
+		return Explain(ErrMismatch, "rank %d has been replaced by process %d on %s: close this mesh", rank, holder.PID, holder.Host)
+	}
+	return nil
+}
+
 // withdraw deletes our record, unless a later incarnation has replaced it.
 func (m *Mesh) withdraw() {
 	if m.record == nil {
