@@ -113,7 +113,10 @@ func (l *conn) gated() bool {
 
 // refuse drops a peer that has broken the protocol.
 func (l *conn) refuse(what string) {
-	why := mesh.Explain(mesh.ErrMismatch, "rank %d sent %s", l.rank, what)
+	l.drop(mesh.Explain(mesh.ErrMismatch, "rank %d sent %s", l.rank, what))
+}
+
+func (l *conn) drop(why error) {
 	if l.peer != nil {
 		l.peer.Drop(why)
 	}

@@ -2,6 +2,7 @@ package p2p_test
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/channels/inproc"
 	"github.com/epmesh/epmesh/channels/p2p"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // In these tests rank 1 of three is the victim. It takes part in transfers without end, as serve does.
@@ -161,4 +163,31 @@ func TestARankThatStartsAgainHasNoneOfItsRegions(t *testing.T) {
 	assert.ErrorIs(t, wait(t, j.ranks[0].Write(whole(data, old))), p2p.ErrReleased)
 	assert.True(t, isZero(fresh.Bytes()))
 	finish(t, j.ranks[0].Write(whole(data, fresh.Descriptor())))
+}
+
+// dying is a transport on which a peer's memory has gone, and its control connection has yet to end.
+type dying struct{ channels.Transport }
+
+type dyingDriver struct{ link.Driver }
+
+type dyingLink struct{ link.Link }
+
+func (t dying) NewDriver(options link.Options) (link.Driver, error) {
+	driver, err := t.Transport.NewDriver(options)
+	return dyingDriver{driver}, err
+}
+
+func (d dyingDriver) Connect(ctx context.Context, rank int, address []byte, broken func(error)) (link.Link, error) {
+	l, err := d.Driver.Connect(ctx, rank, address, broken)
+	return dyingLink{l}, err
+}
+
+func (dyingLink) OpenSender([]byte) (link.Sender, error) { return nil, errors.New("no such memory") }
+
+func TestAPeerWhoseMemoryGoesBeforeItsConnectionIsGone(t *testing.T) {
+	j := start(t, way{transport: func() channels.Transport { return dying{&inproc.Network{Copy: true}} }}, 2, p2p.Config{})
+	data := p2p.Host(noise(8, 1))
+	assert.ErrorIs(t, wait(t, j.ranks[0].Write(whole(data, newRegion(t, j.ranks[1], 8, true).Descriptor()))), channels.ErrGone)
+	j.ranks[1].Irecv(0, 0, p2p.Host(make([]byte, 8)))
+	assert.ErrorIs(t, wait(t, j.ranks[0].Isend(1, 0, data)), channels.ErrGone)
 }

@@ -2,9 +2,9 @@ package p2p
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
 
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
@@ -185,8 +185,8 @@ func (l *conn) transmit(c *flight, to extents) error {
 	e, target := l.endpoint, to[0].memory
 	if target.sender == nil {
 		sender, err := l.peer.Link.OpenSender(target.inbox)
-		if err != nil {
-			return cmp.Or(l.peerErr(), fmt.Errorf("rank %d cannot write to rank %d: %w", e.rank, l.rank, err))
+		if err != nil { // exported memory stays for as long as its owner lives, and can go before its connection does
+			return cmp.Or(l.peerErr(), mesh.Explain(mesh.ErrGone, "rank %d is gone: rank %d cannot write to it (%v)", l.rank, e.rank, err))
 		}
 		target.sender, l.senders = sender, append(l.senders, sender)
 	}
@@ -219,7 +219,7 @@ func (l *conn) takeClearance(f *frame) {
 	if c == nil || c.to != nil || err != nil || !to.inOneAllocation() || to.total() != c.from.total() {
 		l.refuse("a place that does not fit its chunk")
 	} else if err := l.transmit(c, to); err != nil {
-		l.refuse(fmt.Sprintf("a place that cannot be reached (%v)", err))
+		l.drop(err)
 	}
 }
 
