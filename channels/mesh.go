@@ -167,7 +167,7 @@ func (m *Mesh) Disconnect(ranks ...int) error {
 }
 
 // Close closes whatever is still open on the mesh, lets what has been sent arrive, and leaves the job.
-// It waits for no peer beyond a few seconds, except that steps already enqueued on a GPU run to their end.
+// It waits for no peer beyond a few seconds.
 // Calling it again does nothing.
 func (m *Mesh) Close() error {
 	m.inner().Close()

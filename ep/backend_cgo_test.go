@@ -40,6 +40,10 @@ func findGPUBackends() []backend {
 		backendsOf("device", []opener{openerOn(0, onDevice)}, "inproc", "copy", "shm", "tcp", "rma", "direct"),
 		backendsOf("host", []opener{openerOn(0, onHost)}, "inproc", "copy", "shm", "tcp", "rma"),
 		backendsOf("mixed", []opener{openerOn(0, onDevice), nil, openerOn(0, onHost)}, "inproc", "copy", "shm"),
+		// Ranks on one GPU wait in one block. These wait in grids, as ranks with a GPU each do, which is safe
+		// side by side because the tests' grids are small.
+		backendsOf("grid", []opener{openerOn(0, cuda.Config{Window: cuda.DeviceWindow, Phased: true})}, "inproc"),
+		backendsOf("grid-mixed", []opener{openerOn(0, cuda.Config{Phased: true}), nil}, "inproc"),
 		backendsOf("budget", []opener{openerOn(0, cuda.Config{Multiprocessors: 1})}, "inproc"),
 	)
 	if count == 1 {

@@ -69,9 +69,9 @@ func allBackends() []backend {
 // plainBackend is for what depends on neither device nor transport.
 func plainBackend() backend { return allBackends()[0] }
 
-// The prefixes of the backends that most tests run on: every transport on the CPU, and the two ends of what a GPU does.
+// The prefixes of the backends that most tests run on: every transport on the CPU, and the three ways in which a GPU waits and sends.
 var (
-	mainGPUs     = []string{"device/inproc", "host/copy"}
+	mainGPUs     = []string{"grid/inproc", "device/inproc", "host/copy"}
 	mainBackends = append([]string{"cpu/"}, mainGPUs...)
 )
 

@@ -59,7 +59,7 @@ func (g *Group) accept(b *Batch, a *area) (err error) {
 	}
 
 	call := device.Call{
-		Area: a.Area, Stream: uintptr(b.Stream), Tag: b.Tag, Placement: placement.inner,
+		Area: a.Area, Serial: a.Serial + 1, Outputs: g.outMemory(a), Stream: uintptr(b.Stream), Tag: b.Tag, Placement: placement.inner,
 		Tokens: rows, IDType: dtype.Type(b.Experts.dtype),
 	}
 	if call.X, call.Scales, err = g.acceptRows(b, rows); err != nil {

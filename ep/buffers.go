@@ -40,7 +40,7 @@ func (s Step) view(first, last stage, of func(*Group, *area) Tensor) Tensor {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	a := &g.areas[s.area]
-	if !g.open || a.generation != s.generation || a.stage < first || a.stage > last {
+	if !a.holds(s.serial) || a.stage < first || a.stage > last {
 		return Tensor{}
 	}
 	return of(g, a)
@@ -50,22 +50,19 @@ func (g *Group) at(a *area) *wire.Area { return &g.inner.Layout.Area[a.Area] }
 
 func (g *Group) private(offset int) device.Memory { return g.inner.Engine.Private().From(offset) }
 
+func (g *Group) outMemory(a *area) device.Memory { return g.inner.Engine.Window().From(g.at(a).Out) }
+
 func (g *Group) localExperts(a *area) int {
-	if g.inner.Queue != nil { // a graph must not depend on the table
-		return g.inner.Layout.MaxLocal
-	}
-	return len(a.Placement.Local)
+	experts, _ := g.dispatch.Extent(a.Step)
+	return experts
 }
 
 // rows returns a tensor with an entry for each row of In, whose memory is not yet trimmed.
 func (g *Group) rows(a *area, dtype DType, memory device.Memory, width int) Tensor {
 	l := g.inner.Layout
+	experts, rows := g.dispatch.Extent(a.Step)
 	if l.Batched {
-		return newTensor(dtype, memory, g.localExperts(a), l.SlabRows, width)
-	}
-	rows := l.Capacity
-	if g.inner.Queue == nil {
-		rows = int(*wire.At[int32](g.private(g.at(a).Offsets).Host, 4*l.MaxLocal))
+		return newTensor(dtype, memory, experts, l.SlabRows, width)
 	}
 	return newTensor(dtype, memory, rows, width)
 }
@@ -80,17 +77,17 @@ func trim(t Tensor) Tensor {
 
 func (g *Group) in(a *area) Tensor {
 	dtype := [...]DType{Plain: g.config.Element, FP8: E4M3, FP8Pow2: E4M3, Opaque: U8}[g.config.Wire]
-	return trim(g.rows(a, dtype, g.private(g.at(a).In), g.inner.Layout.PayloadBytes/dtype.Size()))
+	return trim(g.rows(a, dtype, g.private(g.at(a).In), g.inner.Layout.Dispatched.PayloadBytes/dtype.Size()))
 }
 
 func (g *Group) scales(a *area) Tensor {
 	l, memory := g.inner.Layout, g.private(g.at(a).Scales)
 	dtype := F32
 	switch {
-	case l.ScaleBytes == 0:
+	case l.Dispatched.ScaleBytes == 0:
 		return Tensor{}
 	case l.Format == wire.Opaque && l.Scales == wire.ScaleRows:
-		return trim(g.rows(a, U8, memory, l.ScaleBytes))
+		return trim(g.rows(a, U8, memory, l.Dispatched.ScaleBytes))
 	case l.Format == wire.Opaque || l.Scales == wire.ScaleUE8M0:
 		dtype = I32
 	}
@@ -105,7 +102,7 @@ func (g *Group) scales(a *area) Tensor {
 }
 
 func (g *Group) out(a *area) Tensor {
-	return trim(g.rows(a, g.config.Element, g.inner.Engine.Window().From(g.at(a).Out), g.config.Hidden))
+	return trim(g.rows(a, g.config.Element, g.outMemory(a), g.config.Hidden))
 }
 
 func (g *Group) counts(a *area) Tensor {

@@ -176,7 +176,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 	l := wire.NewLayout(wire.Shape{
 		Ranks: maxRanks, Experts: c.Experts, TopK: c.TopK, Hidden: c.Hidden, MaxTokens: c.MaxTokens,
 		MaxLocal: maxLocal, Areas: c.InFlight,
-		Format: wire.Format(c.Wire), PayloadBytes: c.RowBytes, ScaleBytes: c.ScaleBytes,
+		Format: wire.Format(c.Wire), OpaqueBytes: c.RowBytes, OpaqueScaleBytes: c.ScaleBytes,
 		F16: c.Element == F16, Local: c.Combine == Local,
 		Batched: c.Layout == Batched, Alignment: c.Alignment, Scales: wire.ScaleOrder(c.ScaleLayout),
 	})
@@ -185,7 +185,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 		return nil, fmt.Errorf("MaxLocalExperts is %d but %d experts on %d ranks need %d", maxLocal, c.Experts, members, share)
 	case rows > math.MaxInt32:
 		return nil, fmt.Errorf("a rank would need room for %d rows, in %.0f GiB, but rows are numbered up to %d: lower MaxTokens",
-			rows, float64(rows)*float64(l.OutBytes+l.PayloadBytes)*float64(l.Areas)/(1<<30), math.MaxInt32)
+			rows, float64(rows)*float64(l.Output.Stride+l.Dispatched.PayloadBytes)*float64(l.Areas)/(1<<30), math.MaxInt32)
 	}
 	return l, nil
 }
@@ -210,7 +210,7 @@ func (c Config) settings() []link.Setting {
 // Size is the memory that one rank of a group takes, in bytes. Host pages cost nothing until a step
 // touches them, unless a GPU or a NIC pins them.
 type Size struct {
-	// Window holds what peers read, Out included. It is registered with the transport,
+	// Window holds what peers read, Out included, and a small inbox for each. It is registered with the transport,
 	// and a GPU with device windows has it a second time.
 	Window int
 	// Inbox is registered once for each peer whose window cannot be mapped.
@@ -229,5 +229,5 @@ func SizeOf(config Config, ranks int) (Size, error) {
 	if err != nil {
 		return Size{}, fmt.Errorf("ep: %w", err)
 	}
-	return Size{Window: l.WindowBytes, Inbox: l.InboxBytes, Private: l.PrivateBytes}, nil
+	return Size{Window: l.WindowBytes + l.PoolBytes, Inbox: l.CopyInboxBytes, Private: l.PrivateBytes}, nil
 }

@@ -20,12 +20,7 @@ func TestRanksMayHaveAndReceiveNothing(t *testing.T) {
 			c.layerOf(0, 4, 1).route(func(_, _, _ int) int { return -1 }),
 		} {
 			l.inputs[i/2].nilTensors = true
-			flights := make([]*flight, 3)
-			c.each(func(r *rank) { flights[r.number] = r.newFlight(l) })
-			// A phase for each half, so that no send is behind a peer's wait on the GPU that these ranks share.
-			for _, h := range wholeStep {
-				c.each(func(r *rank) { require.NoError(r, flights[r.number].do(h)) })
-			}
+			c.each(func(r *rank) { r.round(l) })
 		}
 	})
 }

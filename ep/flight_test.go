@@ -36,6 +36,7 @@ type flight struct {
 
 	batch     ep.Batch
 	y, addend ep.Tensor
+	bound     ep.Tensor // the outputs, with bindOut
 	step      ep.Step
 	received
 	over bool
@@ -125,6 +126,7 @@ func (f *flight) do(halves ...half) error {
 			}
 		case h == sendCombine:
 			err = f.step.SendCombine()
+			f.spoil(f.bound)
 		default:
 			f.over, f.err = true, f.outcome(f.combine())
 			f.checkResult(f.err)
@@ -163,13 +165,23 @@ func (f *flight) runExperts() {
 	f.checkRows(func(expert, row int, data, scales []byte) {
 		f.l.expert(valuesOf[uint16](outputs)[row*f.l.Hidden:][:f.l.Hidden], expert, data, scales)
 	})
-	if !f.input.setOut {
+	if !f.input.setOut && !f.input.bindOut {
 		f.write(out, outputs)
 		return
 	}
 	shape := []int{out.Dim(0), out.Dim(1), out.Dim(2)}[:out.Dims()]
-	require.NoError(f, f.step.SetOut(f.tensor(out.DType(), outputs, f.input.skew, shape...)))
+	own := f.tensor(out.DType(), outputs, f.input.skew, shape...)
+	if f.input.bindOut {
+		f.bound = own
+		require.NoError(f, f.step.BindOut(own))
+		return
+	}
+	require.NoError(f, f.step.SetOut(own))
+	f.spoil(own)
 }
+
+// spoil overwrites a tensor that the group must be done with.
+func (f *flight) spoil(t ep.Tensor) { f.write(t, bytes.Repeat([]byte{filler}, t.ByteSize())) }
 
 // checkRows compares the received tensors with the layer, and shows each row in use to visit.
 func (f *flight) checkRows(visit func(expert, row int, data, scales []byte)) {

@@ -14,7 +14,7 @@ import (
 	"github.com/epmesh/epmesh/kernels/cuda"
 )
 
-var graphBackends = []string{"device/inproc", "device/tcp", "host/copy"}
+var graphBackends = []string{"grid/inproc", "device/inproc", "device/tcp", "host/copy"}
 
 // recording is a graph on each member, whose experts return their rows unchanged.
 type recording struct {

@@ -31,6 +31,10 @@ type Group struct {
 	open  bool
 	areas []area
 
+	dispatch dispatch.Operation
+	combine  combine.Operation
+	kept     bool // it has closed, and its memory stays for a step that is still open
+
 	placements []*Placement // under life
 }
 
@@ -70,7 +74,7 @@ func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error)
 }
 
 func (g *Group) allocate(layout *wire.Layout) (err error) {
-	need := layout.WindowBytes
+	need := layout.WindowBytes + layout.PoolBytes
 	if g.config.Device == nil {
 		g.config.Device = cpu.Device{}
 	}
@@ -79,7 +83,7 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	}
 	for _, peer := range g.mesh.Peers() {
 		if !peer.Link.Maps() {
-			need += layout.InboxBytes
+			need += layout.CopyInboxBytes
 		}
 	}
 	if err := hostmem.Check(need); err != nil {
@@ -90,11 +94,13 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	defer g.life.Unlock()
 	g.inner, err = exchange.Open(g.mesh, exchange.Config{
 		Name: g.config.Name, Layout: layout, Settings: g.config.settings(), NewEngine: g.config.Device.NewEngine,
-		Stop: func() { g.Close() }, GatherDispatch: dispatch.Gather, GatherCombine: combine.Gather,
+		Stop: func() { g.Close() }, Discard: g.discard,
 	})
 	if err != nil {
 		return wrap(err)
 	}
+	g.dispatch, g.combine = dispatch.New(g.inner), combine.New(g.inner)
+	g.inner.Start(g.dispatch, g.combine)
 	g.open, g.areas = true, make([]area, layout.Areas)
 	for i := range g.areas {
 		g.areas[i].Step = g.inner.NewStep(i)
@@ -102,9 +108,14 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	return nil
 }
 
-// Close ends any wait in progress, lets what has been sent leave, and frees the group's memory, after
-// which its steps' tensors must not be touched. On a GPU it first waits for the device.
-// Calling it again does nothing.
+// Close ends any wait in progress, lets what has been sent leave, and frees the group's memory. Any goroutine
+// may call it, and calling it again does nothing.
+//
+// A step that has received its rows keeps its tensors, since the experts may be at work on them. The step's next
+// call returns channels.ErrClosed and ends it, and the memory is freed then.
+//
+// On a GPU, Close waits for the work that is on the device, but no kernel of the group's waits for a peer for
+// more than a tenth of a second. Synchronise and call Status first to know that a step was whole.
 func (g *Group) Close() error {
 	g.life.RLock()
 	if g.open {
@@ -115,12 +126,36 @@ func (g *Group) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.life.Lock()
-	defer g.life.Unlock()
-	if !g.open {
+	wasOpen := g.open
+	g.open = false
+	g.life.Unlock()
+	if !wasOpen {
 		return nil
 	}
-	g.open = false
-	return wrap(g.inner.Close())
+	err := g.inner.Close()
+	if g.kept = g.showsTensors(); g.kept {
+		g.inner.Engine.Retire()
+		return wrap(err)
+	}
+	return wrap(errors.Join(err, g.inner.Free()))
+}
+
+// showsTensors reports whether the caller may be using a step's tensors.
+func (g *Group) showsTensors() bool {
+	return slices.ContainsFunc(g.areas, func(a area) bool { return a.stage >= received })
+}
+
+// endClosed ends a step of a closed group, and frees the memory after the last.
+func (g *Group) endClosed(a *area) error {
+	a.end()
+	if !g.kept || g.showsTensors() {
+		return errClosed
+	}
+	g.kept = false
+	if err := g.inner.Free(); err != nil {
+		return errors.Join(errClosed, wrap(err))
+	}
+	return errClosed
 }
 
 var errClosed = wrap(exchange.ErrClosed)
@@ -134,9 +169,6 @@ func (g *Group) Status() error {
 	defer g.mu.Unlock()
 	if !g.open {
 		return errClosed
-	}
-	if g.inner.Queue == nil {
-		return nil
 	}
 	report, refusal := g.inner.Status()
 	if refusal != nil {

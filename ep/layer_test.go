@@ -38,6 +38,7 @@ type input struct {
 	spare      int  // rows beyond ValidTokens
 	nilTensors bool // in place of empty ones
 	setOut     bool
+	bindOut    bool // in place of setOut
 	add        addition
 	abandon    half // the call in place of which it abandons, if any
 }

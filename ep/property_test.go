@@ -108,7 +108,7 @@ func (d dice) layer(c *cluster, full bool) *layer {
 		in := &l.inputs[rank]
 		in.idType, in.add = pick(d, ep.I16, ep.I32, ep.I64, ep.U32), pick(d, addNothing, addNothing, addTensor, addInPlace)
 		in.skew, in.spare = pick(d, 0, 0, 1, 3), pick(d, 0, 0, d.IntN(most-in.tokens+1))
-		in.setOut, in.nilTensors = d.oneIn(3), d.oneIn(2)
+		in.setOut, in.bindOut, in.nilTensors = d.oneIn(3), d.oneIn(3), d.oneIn(2)
 	}
 	return l
 }

@@ -49,13 +49,12 @@ func (g *Group) Stats() (Stats, error) {
 			rows[expert] += more[expert]
 		}
 	}
-	steps, peers, err := g.inner.Stats()
+	counters, err := g.inner.Stats()
 	if err != nil {
 		return Stats{}, wrap(err)
 	}
-	stats := Stats{Steps: steps, ExpertRows: rows, RegisteredBytes: g.inner.Layout.WindowBytes}
-	for _, p := range peers {
-		stats.RegisteredBytes += p.InboxBytes
+	stats := Stats{Steps: counters.Steps, ExpertRows: rows, RegisteredBytes: counters.RegisteredBytes}
+	for _, p := range counters.Peers {
 		stats.Peers = append(stats.Peers, PeerStats{
 			Rank: p.Rank, Active: p.Active, Way: p.Way, Waited: p.Waited, Failures: p.Failures, ChannelBytes: p.ChannelBytes,
 		})

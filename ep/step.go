@@ -3,8 +3,6 @@ package ep
 import (
 	"context"
 
-	"github.com/epmesh/epmesh/combine"
-	"github.com/epmesh/epmesh/dispatch"
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/exchange"
 )
@@ -21,19 +19,24 @@ const (
 // area is the state of one step in flight.
 type area struct {
 	*exchange.Step
-	stage      stage
-	generation uint64
-	rows       int // of the batch, valid or not
-	placement  *Placement
+	stage     stage
+	rows      int // of the batch, valid or not
+	placement *Placement
 }
 
-// Step is one dispatch and its combine. It ends in Combine, CombineAdd or Abandon,
+// end frees the area, and lets go of the caller's memory.
+func (a *area) end() { a.stage, a.Call = free, device.Call{Area: a.Area, Serial: a.Serial} }
+
+// holds reports whether the step is the one that is open in the area.
+func (a *area) holds(serial uint64) bool { return a.Serial == serial && a.stage != free }
+
+// Step is one dispatch and its combine. It ends in Combine, CombineAdd, Abandon or Discard,
 // and any call on it after that is an error.
 type Step struct {
-	group      *Group
-	area       int
-	generation uint64
-	stream     Stream
+	group  *Group
+	area   int
+	serial uint64
+	stream Stream
 }
 
 // Dispatch sends a batch and receives this rank's rows. A peer's failure is no error here: Combine reports
@@ -74,21 +77,17 @@ func (g *Group) sendDispatch(batch *Batch) (Step, error) {
 		if err := g.accept(batch, a); err != nil {
 			return Step{}, badInput(err)
 		}
-		if err := dispatch.Send(g.inner, a.Step); err != nil {
-			if g.inner.Host != nil {
-				return Step{}, badInput(err)
-			}
+		if err := g.dispatch.Send(a.Step); err != nil {
 			return Step{}, wrap(err)
 		}
 		a.stage = dispatchSent
-		a.generation++
-		return Step{group: g, area: i, generation: a.generation, stream: batch.Stream}, nil
+		return Step{group: g, area: i, serial: a.Serial, stream: batch.Stream}, nil
 	}
 	return Step{}, outOfOrder("%d steps are in flight and InFlight is %d: combine or abandon one first", len(g.areas), len(g.areas))
 }
 
 func (g *Group) receive(ctx context.Context, a *area) error {
-	if err := dispatch.Receive(ctx, g.inner, a.Step); err != nil {
+	if err := g.dispatch.Receive(ctx, a.Step); err != nil {
 		return wrap(err)
 	}
 	a.stage = received
@@ -96,7 +95,7 @@ func (g *Group) receive(ctx context.Context, a *area) error {
 }
 
 func (g *Group) sendCombine(a *area) error {
-	if err := combine.Send(g.inner, a.Step); err != nil {
+	if err := g.combine.Send(a.Step); err != nil {
 		return wrap(err)
 	}
 	a.stage = combineSent
@@ -105,15 +104,16 @@ func (g *Group) sendCombine(a *area) error {
 
 func (g *Group) finish(ctx context.Context, a *area) error {
 	if a.stage == received {
+		a.OutputsStay = true
 		if err := g.sendCombine(a); err != nil {
 			return err
 		}
 	}
-	report, err := combine.Receive(ctx, g.inner, a.Step)
+	report, err := g.combine.Receive(ctx, a.Step)
 	if err != nil {
 		return wrap(err)
 	}
-	a.stage, a.Call = free, device.Call{Area: a.Area}
+	a.end()
 	return reported(report)
 }
 
@@ -127,9 +127,11 @@ func (s Step) lock(call string, first, last stage) (*area, error) {
 	a := &g.areas[s.area]
 	var err error
 	switch {
+	case !g.open && a.holds(s.serial):
+		err = g.endClosed(a)
 	case !g.open:
 		err = errClosed
-	case a.generation != s.generation || a.stage == free:
+	case !a.holds(s.serial):
 		err = outOfOrder("%s was called on a step that has ended", call)
 	case a.stage < first:
 		err = outOfOrder("%s was called before the step's Receive", call)
@@ -146,7 +148,8 @@ func (s Step) lock(call string, first, last stage) (*area, error) {
 }
 
 // On returns the same step with another stream for the calls made through it.
-// The caller must order that stream after the one that had the step's earlier calls.
+// The caller must order that stream after the one that had the step's earlier calls. Later steps need no such
+// care: each is ordered after the last that had its buffers, whatever their streams.
 func (s Step) On(stream Stream) Step {
 	s.stream = stream
 	return s
@@ -163,19 +166,37 @@ func (s Step) Receive(ctx context.Context) error {
 	return s.group.receive(ctx, a)
 }
 
-// SetOut copies the experts' outputs to Out from a tensor of the same type and shape.
-// Experts that write to Out themselves save that copy.
+// SetOut copies the experts' outputs to Out from a tensor of the same type and shape, at once. Experts that
+// write to Out themselves save that copy, and [Step.BindOut] saves a GPU the launch.
 func (s Step) SetOut(outputs Tensor) error {
 	a, err := s.lock("SetOut", received, received)
 	if err != nil {
 		return err
 	}
-	defer s.group.mu.Unlock()
-	out := s.group.out(a)
-	if a.Outputs, err = outputs.check(s.group.inner.Engine, "outputs", out.dtype, out.shape[:out.dims]...); err != nil {
+	g := s.group
+	defer g.mu.Unlock()
+	if err := g.acceptOutputs(a, &outputs); err != nil {
 		return badInput(err)
 	}
-	return wrap(combine.CopyOutputs(s.group.inner, a.Step))
+	err = g.combine.CopyOutputs(a.Step)
+	a.Outputs = g.outMemory(a)
+	return wrap(err)
+}
+
+// BindOut says that the experts' outputs are in a tensor of the caller's, with Out's type and shape, and not
+// in Out. It copies nothing: the combine's send half takes the rows from there, within its own launch on a GPU.
+// They must stay as they are until SendCombine has been called, or without that call, until the step has ended.
+// On a GPU, that is in the stream's order.
+func (s Step) BindOut(outputs Tensor) error {
+	a, err := s.lock("BindOut", received, received)
+	if err != nil {
+		return err
+	}
+	defer s.group.mu.Unlock()
+	if err := s.group.acceptOutputs(a, &outputs); err != nil {
+		return badInput(err)
+	}
+	return nil
 }
 
 // SendCombine is the half of Combine that waits for nobody. After it, Out must not be written,
@@ -187,18 +208,20 @@ func (s Step) SendCombine() error {
 	}
 	defer s.group.mu.Unlock()
 	defer s.group.inner.Release()
+	a.OutputsStay = false
 	return s.group.sendCombine(a)
 }
 
 // Combine returns the outputs in Out to their tokens, and ends the step. It writes each of this rank's
-// tokens' weighted sum to y, which is [tokens, Hidden] of the group's Element.
+// tokens' weighted sum to y, which is [tokens, Hidden] of the group's Element, and must not lie in memory
+// of the group's.
 //
 // After a peer's failure it still does, and returns a [*PartialError]; on a GPU, [Group.Status] does.
 // If y is refused or the context ends, the step is still open and Combine may be called again.
 func (s Step) Combine(ctx context.Context, y Tensor) error { return s.combine(ctx, &y, nil) }
 
 // CombineAdd is Combine with addend, such as a shared expert's output or the residual, as the last term of
-// each sum before rounding. It has y's type and shape, and may be y itself.
+// each sum before rounding. It has y's type and shape, and may be y itself. It must not lie in Out.
 func (s Step) CombineAdd(ctx context.Context, y, addend Tensor) error {
 	return s.combine(ctx, &y, &addend)
 }
@@ -213,11 +236,7 @@ func (s Step) combine(ctx context.Context, y, addend *Tensor) error {
 	if a.Abandon {
 		return outOfOrder("Combine was called on a step that is being abandoned")
 	}
-	a.Addend = device.Memory{}
-	if a.Y, err = y.check(g.inner.Engine, "y", g.config.Element, a.rows, g.config.Hidden); err == nil && addend != nil {
-		a.Addend, err = addend.check(g.inner.Engine, "addend", g.config.Element, a.rows, g.config.Hidden)
-	}
-	if err != nil {
+	if err := g.acceptResult(a, y, addend); err != nil {
 		return badInput(err)
 	}
 	return g.finish(ctx, a)
@@ -239,4 +258,25 @@ func (s Step) Abandon(ctx context.Context) error {
 	}
 	a.Abandon = true
 	return s.group.finish(ctx, a)
+}
+
+// Discard ends a step that was dispatched in a capture whose graph will never be launched, as after an error.
+// It enqueues nothing, and peers never hear of the step. cuda.Device.Capture calls it for a capture that fails,
+// so it is for captures that the caller makes. Any other step has been sent, and needs [Step.Abandon].
+func (s Step) Discard() error {
+	a, err := s.lock("Discard", dispatchSent, combineSent)
+	if err != nil {
+		return err
+	}
+	defer s.group.mu.Unlock()
+	if !s.group.dispatch.Captured(a.Step) {
+		return outOfOrder("Discard was called on a step that was sent and not captured: abandon it instead")
+	}
+	a.end()
+	return nil
+}
+
+// discard is for a step that may have ended already.
+func (g *Group) discard(area int, serial uint64) {
+	_ = Step{group: g, area: area, serial: serial}.Discard()
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 
 	"github.com/epmesh/epmesh/channels"
+	"github.com/epmesh/epmesh/ep"
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/kernels/cpu"
@@ -53,11 +54,13 @@ type tappedConn struct {
 
 func (c tappedConn) Write(p []byte) (int, error) { return c.Conn.Write(c.tap.edit(p)) }
 
-// glassCPU is a CPU that shows its window, and can be held up between a wait and the reading that follows.
+// glassCPU is a CPU that shows its memory, and can be held up between a wait and the reading that follows.
 type glassCPU struct {
 	cpu.Device
 	device.Setup
+	mapped [][]byte // of its peers, in order: a window, then its inboxes
 	before func(half)
+	y      ep.Tensor // sums into this are the combine's receive half
 }
 
 func (g *glassCPU) NewEngine(setup device.Setup) (device.Engine, error) {
@@ -66,20 +69,59 @@ func (g *glassCPU) NewEngine(setup device.Setup) (device.Engine, error) {
 		return nil, err
 	}
 	g.Setup = setup
-	return glassEngine{engine.(device.Host), g}, nil
+	return glassEngine{engine.(device.CPU), g}, nil
 }
 
 type glassEngine struct {
-	device.Host
+	device.CPU
 	glass *glassCPU
 }
 
-func (e glassEngine) Receive(s *device.HostStep) {
+func (e glassEngine) Scatter(to []*byte, row []byte, stream bool) {
 	e.glass.before(receiveDispatch)
-	e.Host.Receive(s)
+	e.CPU.Scatter(to, row, stream)
 }
 
-func (e glassEngine) Sum(s *device.HostStep) {
-	e.glass.before(receiveCombine)
-	e.Host.Sum(s)
+func (e glassEngine) Sum(to []uint16, rows []*uint16, weights []float32, f16 bool) {
+	if y := ep.Data[uint16](e.glass.y); len(y) > 0 && &y[0] == &to[0] {
+		e.glass.before(receiveCombine)
+	}
+	e.CPU.Sum(to, rows, weights, f16)
 }
+
+// glassTransport tells a glassCPU what its rank maps.
+type glassTransport struct {
+	channels.Transport
+	glass *glassCPU
+}
+
+func (t glassTransport) NewDriver(options link.Options) (link.Driver, error) {
+	driver, err := t.Transport.NewDriver(options)
+	return glassDriver{driver, t.glass}, err
+}
+
+type glassDriver struct {
+	link.Driver
+	glass *glassCPU
+}
+
+func (d glassDriver) Connect(ctx context.Context, rank int, address []byte, broken func(error)) (link.Link, error) {
+	inner, err := d.Driver.Connect(ctx, rank, address, broken)
+	return glassLink{inner, d.glass}, err
+}
+
+type glassLink struct {
+	link.Link
+	glass *glassCPU
+}
+
+func (l glassLink) Map(descriptor []byte) (link.Mapping, error) {
+	mapping, err := l.Link.Map(descriptor)
+	if mapping != nil {
+		l.glass.mapped = append(l.glass.mapped, mapping.Bytes())
+	}
+	return mapping, err
+}
+
+// theirInbox returns the inbox that the one peer has for this rank, in their first session.
+func (g *glassCPU) theirInbox() []byte { return g.mapped[1] }

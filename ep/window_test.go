@@ -15,9 +15,9 @@ import (
 // startWithGlass starts two ranks, of which rank 1 is on the CPU that it returns.
 func startWithGlass(t *testing.T, b backend, config ep.Config) (*cluster, *glassCPU) {
 	c, glass := newCluster(t, b, config, 2), &glassCPU{before: func(half) {}}
-	c.prepare = func(r *rank, _ *channels.Config, config *ep.Config) {
+	c.prepare = func(r *rank, meshConfig *channels.Config, config *ep.Config) {
 		if r.number == 1 {
-			config.Device = glass
+			config.Device, meshConfig.Transport = glass, glassTransport{meshConfig.Transport, glass}
 		}
 	}
 	c.open(0, 1)
@@ -25,7 +25,7 @@ func startWithGlass(t *testing.T, b backend, config ep.Config) (*cluster, *glass
 }
 
 func TestARankThatIsOvertakenWhileReadingReportsIt(t *testing.T) {
-	onBackends(t, []string{"cpu/inproc", "cpu/shm", "mixed/inproc"}, func(t *testing.T, b backend) {
+	onBackends(t, []string{"cpu/inproc", "cpu/shm", "mixed/inproc", "grid-mixed/inproc"}, func(t *testing.T, b backend) {
 		for _, mode := range []ep.CombineMode{ep.Exact, ep.Local} {
 			for _, held := range []half{receiveDispatch, receiveCombine} {
 				t.Run(fmt.Sprintf("%v/half %d", mode, held), func(t *testing.T) {
@@ -44,7 +44,9 @@ func TestARankThatIsOvertakenWhileReadingReportsIt(t *testing.T) {
 					}
 					c.each(func(r *rank) {
 						if r.number == 1 {
-							err := r.attempt(first)
+							f := r.newFlight(first)
+							glass.y = f.y
+							err := f.do(wholeStep...)
 							r.requireLoss(err, channels.ErrDropped, 0)
 							require.NotErrorIs(r, err, channels.ErrMismatch)
 							return
@@ -61,31 +63,39 @@ func TestARankThatIsOvertakenWhileReadingReportsIt(t *testing.T) {
 	})
 }
 
-func TestACorruptOutboxHarmsNoOtherRanksRows(t *testing.T) {
-	onBackends(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b backend) {
+func TestACorruptInboxHarmsNoOtherRanksRows(t *testing.T) {
+	onBackends(t, []string{"cpu/inproc", "mixed/inproc", "grid-mixed/inproc"}, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{{Alignment: 2}, {Layout: ep.Batched, Combine: ep.Local}} {
 			config.Experts, config.TopK, config.Hidden, config.MaxTokens, config.Wire = 4, 5, 16, 4, ep.FP8
 			c, glass := startWithGlass(t, b, config)
-			outbox, random := glass.Layout.Area[0].Outbox, rand.New(rand.NewPCG(1, 2))
-			header := wire.At[wire.Header](glass.Window, outbox)
-			routes := wire.Slice[wire.Route](glass.Window, outbox+glass.Layout.RoutesAt, config.MaxTokens*config.TopK)
-			fill := func(route func(slot int) wire.Route) {
-				for i := range routes {
-					routes[i] = route(i % config.TopK)
+			inbox, area, random := glass.theirInbox(), glass.Layout.Area[0], rand.New(rand.NewPCG(1, 2))
+			header, counts := wire.At[wire.Header](inbox, area.Header), wire.Slice[uint32](inbox, area.SentCounts, 2)
+			record := func(i int) []wire.Target {
+				return wire.Slice[wire.Target](inbox, glass.Layout.RecordAt(0, i), glass.Layout.RecordWords)
+			}
+			fill := func(target func() wire.Target) {
+				for i := range config.MaxTokens * config.TopK {
+					record(i / config.TopK)[1+i%config.TopK] = target()
 				}
 			}
 			spoilers := []func(){
-				func() { header.Tokens = 5 },
-				func() { header.Tokens = 1<<32 - 1 },
-				func() { fill(func(slot int) wire.Route { return wire.NewRoute(0, 2).WithSlot(slot) }) },
-				func() { fill(func(slot int) wire.Route { return wire.NewRoute(0, 1<<15-1).WithSlot(slot) }) },
-				func() { fill(func(slot int) wire.Route { return wire.NewRoute(0, 0).WithSlot(slot) }) }, // too many rows
-				func() { fill(func(int) wire.Route { return wire.NewRoute(0, 1).WithSlot(63) }) },
-				func() { fill(func(int) wire.Route { return wire.Route(random.Uint32()) }) },
+				func() { header.Records = 5 },
+				func() { header.Records = 1<<32 - 1 },
+				func() { header.Records = 0 }, // which its counts belie
+				func() { counts[0] = 5 },
+				func() { counts[0], counts[1] = 1<<31, 1<<31 },
+				func() { counts[1] = 0 },
+				func() { record(1)[0] = 4 }, // the token
+				func() { fill(func() wire.Target { return wire.NewTarget(2, 0) }) },
+				func() { fill(func() wire.Target { return wire.NewTarget(1<<16-1, 0) }) },
+				func() { fill(func() wire.Target { return wire.NewTarget(0, 3) }) },
+				func() { fill(func() wire.Target { return wire.Target(random.Uint32()) }) },
 			}
+			noticed := len(spoilers)
 			for range 10 {
 				spoilers = append(spoilers, func() {
-					fill(func(int) wire.Route { return wire.NewRoute(random.IntN(2), random.IntN(3)).WithSlot(random.IntN(6)) })
+					header.Records, counts[0], counts[1] = 3+random.Uint32N(2), random.Uint32N(5), random.Uint32N(5)
+					fill(func() wire.Target { return wire.NewTarget(random.IntN(2), random.IntN(3)) })
 				})
 			}
 			for i, spoil := range spoilers {
@@ -98,7 +108,7 @@ func TestACorruptOutboxHarmsNoOtherRanksRows(t *testing.T) {
 				})
 				spoil()
 				c.each(func(r *rank) {
-					if err := flights[r.number].do(wholeStep[1:]...); r.number == 0 && i < 4 {
+					if err := flights[r.number].do(wholeStep[1:]...); r.number == 0 && i < noticed {
 						r.requireLoss(err, channels.ErrMismatch, 1)
 					} else if r.number == 0 {
 						require.Contains(r, r.partial(err).Ranks, 1)
@@ -112,9 +122,10 @@ func TestACorruptOutboxHarmsNoOtherRanksRows(t *testing.T) {
 }
 
 func TestRowNumbersOutOfRangeAreLostSlots(t *testing.T) {
-	onBackends(t, []string{"cpu/inproc", "mixed/inproc"}, func(t *testing.T, b backend) {
+	onBackends(t, []string{"cpu/inproc", "mixed/inproc", "grid-mixed/inproc"}, func(t *testing.T, b backend) {
 		c, glass := startWithGlass(t, b, small)
-		for _, row := range []int32{-1, -1 << 31, int32(glass.Layout.Capacity), 1<<31 - 1} {
+		capacity := uint32(glass.Layout.Capacity)
+		for _, run := range []wire.Run{{}, {First: capacity, Rows: 6}, {First: 1 << 31, Rows: 1 << 31}, {First: 1<<32 - 1, Rows: 1<<32 - 1}} {
 			l := fanned(c)
 			c.each(func(r *rank) {
 				f := r.newFlight(l)
@@ -123,9 +134,9 @@ func TestRowNumbersOutOfRangeAreLostSlots(t *testing.T) {
 					require.Equal(r, []int{1}, r.partial(f.do(receiveCombine)).Ranks)
 					return
 				}
-				rows := wire.Slice[int32](glass.Window, glass.Layout.SlotRowsAt(0, 0), small.MaxTokens*small.TopK)
-				for i := range rows {
-					rows[i] = row
+				runs := wire.Slice[wire.Run](glass.theirInbox(), glass.Layout.Area[0].Runs, small.Experts)
+				for i := range runs {
+					runs[i] = run
 				}
 				require.NoError(r, f.do(receiveCombine))
 			})

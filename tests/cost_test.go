@@ -24,32 +24,28 @@ func costOf(t *testing.T, flags string, paths ...string) cost {
 	return *report.Cost
 }
 
-func TestCostOfARoundOfEightRanks(t *testing.T) {
-	for _, want := range []struct {
-		tokens                    int
-		launches, copyOutLaunches int
-		polls                     int
-		readBesideRows            int // bytes
-	}{
-		{tokens: 1, launches: 6, copyOutLaunches: 7, polls: 56, readBesideRows: 676},
-		{tokens: 128, launches: 8, copyOutLaunches: 9, polls: 56, readBesideRows: 32664},
-	} {
-		for flags, launches := range map[string]int{
-			"":                    want.launches,
-			"--phased":            want.launches,
-			"--copy-out":          want.copyOutLaunches,
-			"--phased --copy-out": want.copyOutLaunches,
-		} {
-			t.Run(fmt.Sprint(want.tokens, " tokens ", flags), func(t *testing.T) {
+func TestARoundOfEightRanksIsFourLaunchesAndReadsOnlyRowsFromPeers(t *testing.T) {
+	for _, tokens := range []int{1, 128} {
+		for _, flags := range []string{"", "--phased", "--copy-out --layout batched", "--phased --copy-out --graph"} {
+			t.Run(fmt.Sprint(tokens, " tokens ", flags), func(t *testing.T) {
 				t.Parallel()
-				got := costOf(t, fmt.Sprintf("--ranks 8 --hidden 128 --tokens %d %s", want.tokens, flags))
-				assert.Equal(t, launches, got.Launches)
-				assert.Equal(t, want.polls, got.PeerPolls)
+				got := costOf(t, fmt.Sprintf("--ranks 8 --hidden 128 --tokens %d %s", tokens, flags))
+				assert.Equal(t, 4, got.Launches)
+				assert.Zero(t, got.PeerPolls)
 				assert.Positive(t, got.PeerRowBytes)
-				assert.Equal(t, want.readBesideRows, got.PeerReadBytes-got.PeerRowBytes)
+				assert.Equal(t, got.PeerRowBytes, got.PeerReadBytes)
+				assert.Positive(t, got.PeerWrittenBytes)
 			})
 		}
 	}
+}
+
+func TestABudgetTakesSixLaunchesAndStillPollsNoPeer(t *testing.T) {
+	t.Parallel()
+	got := costOf(t, "--ranks 3 --hidden 128 --tokens 4 --multiprocessors 2 --combine local")
+	assert.Equal(t, 6, got.Launches)
+	assert.Zero(t, got.PeerPolls)
+	assert.Equal(t, got.PeerRowBytes, got.PeerReadBytes)
 }
 
 func TestCostCountsPeersMemoryHoweverItIsMapped(t *testing.T) {
@@ -59,7 +55,7 @@ func TestCostCountsPeersMemoryHoweverItIsMapped(t *testing.T) {
 	const layer = " --ranks 2 --tokens 5 --hidden 256 --experts 4 --routing"
 	want := costOf(t, "--phased --window device"+layer, trace)
 	assert.Equal(t, 5*(256+2*4)+5*2*(2*256), want.PeerRowBytes)
-	assert.GreaterOrEqual(t, want.PeerReadBytes, want.PeerRowBytes)
+	assert.Equal(t, want.PeerRowBytes, want.PeerReadBytes)
 
 	for _, path := range []string{
 		"--phased --window host --graph", "--transport inproc --window host", "--transport shm --window host", "--transport shm --window device --graph",

@@ -69,6 +69,8 @@ type channel struct {
 
 func (c *channel) Way() string { return "inproc" }
 
+func (c *channel) CopyWay() string { return c.Way() }
+
 func (*channel) WireUp(context.Context) error { return nil }
 
 func (c *channel) Maps() bool { return !c.driver.network.Copy }

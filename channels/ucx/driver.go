@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/mesh/link"
@@ -28,8 +29,9 @@ type driver struct {
 	workerAddress []byte
 	mappers       []*mapper // one for each kind of shared memory
 
-	life   sync.RWMutex // read while connecting
-	closed bool
+	life    sync.RWMutex // read while connecting
+	closed  bool
+	holders atomic.Int64 // of the context: the driver until it closes, and each region from Alloc
 
 	gateMu    sync.Mutex
 	gates     []C.epm_gate // in C memory
@@ -50,6 +52,7 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		return nil, fmt.Errorf("transport %v cannot be had: %w", config.Way, err)
 	}
 	d := &driver{config: config, host: thisHost(), context: context}
+	d.holders.Store(1)
 	d.gates = unsafe.Slice((*C.epm_gate)(C.calloc(C.EPM_GATES, C.sizeof_epm_gate)), C.EPM_GATES)
 	if err := d.checkWay(resources(context)); err != nil {
 		d.Close()
@@ -117,6 +120,12 @@ func (d *driver) Close() {
 	for _, m := range d.mappers {
 		m.close()
 	}
-	C.ucp_cleanup(d.context)
 	C.free(unsafe.Pointer(&d.gates[0]))
+	d.releaseContext()
+}
+
+func (d *driver) releaseContext() {
+	if d.holders.Add(-1) == 0 {
+		C.ucp_cleanup(d.context)
+	}
 }

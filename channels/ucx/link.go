@@ -137,10 +137,14 @@ func (l *peerLink) report(err error) {
 func (l *peerLink) Maps() bool { return l.maps.Load() }
 
 func (l *peerLink) Way() string {
-	switch {
-	case l.Maps():
+	if l.Maps() {
 		return SHM.String()
-	case l.puts:
+	}
+	return l.CopyWay()
+}
+
+func (l *peerLink) CopyWay() string {
+	if l.puts {
 		return RMA.String()
 	}
 	return TCP.String()

@@ -59,6 +59,7 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 		return nil, fmt.Errorf("UCX cannot allocate %s: %w", hostmem.Size(bytes), err)
 	}
 	defer C.ucp_rkey_buffer_release(made.key)
+	d.holders.Add(1)
 	r.bytes, r.handle = unsafe.Slice((*byte)(made.address), bytes), made.handle
 	r.shared.Address, r.shared.Key = uint64(uintptr(made.address)), C.GoBytes(made.key, C.int(made.key_size))
 	hostmem.PreferHugePages(r.bytes)
@@ -78,6 +79,7 @@ func (r *region) Close() {
 		return
 	}
 	C.ucp_mem_unmap(r.driver.context, r.handle)
+	r.driver.releaseContext()
 }
 
 // remoteKey is a peer's key, unpacked for one channel.

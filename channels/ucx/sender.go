@@ -57,7 +57,7 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 	r, t := source.(*region), &o.transfers[signal]
 	m, maxSpans := &t.open, o.link.channels[0].worker.maxSpans
 	base := uintptr(unsafe.Pointer(unsafe.SliceData(r.bytes)))
-	if m.bytes > 0 && m.c.source != r.handle {
+	if o.link.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
 		o.deal(t)
 	}
 	for _, s := range spans {

@@ -2,9 +2,10 @@
 package device
 
 import (
-	"fmt"
+	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/dtype"
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -22,6 +23,14 @@ func (m Memory) From(offset int) Memory {
 	return Memory{Host: m.Host[offset:]}
 }
 
+// Start returns the address of the first byte, on either device, or 0 for no memory.
+func (m Memory) Start() uintptr {
+	if m.Address != 0 {
+		return m.Address
+	}
+	return uintptr(unsafe.Pointer(unsafe.SliceData(m.Host)))
+}
+
 // Placement is a table, and where a GPU has its copy.
 type Placement struct {
 	*wire.Placement
@@ -32,6 +41,7 @@ type Placement struct {
 // Call holds the checked arguments of one step.
 type Call struct {
 	Area      int
+	Serial    uint64 // tells apart the steps of an area
 	Stream    uintptr
 	Tag       uint64
 	Placement Placement
@@ -41,8 +51,12 @@ type Call struct {
 	X, Scales, IDs, Weights Memory
 	IDType                  dtype.Type
 
-	Outputs, Addend, Y Memory
-	Abandon            bool
+	// Outputs is where the experts' outputs are: Out, or a buffer of the caller's.
+	Outputs Memory
+	// OutputsStay says that they last until the step ends, so this rank's own need no copy in Out.
+	OutputsStay bool
+	Addend, Y   Memory
+	Abandon     bool
 }
 
 // Setup is what a device is given for a new group.
@@ -50,9 +64,11 @@ type Setup struct {
 	Layout *wire.Layout
 	Rank   int
 	Window []byte // in host memory
+	// Discard ends a step that was started in a capture that failed. No lock is held when it is called.
+	Discard func(area int, serial uint64)
 }
 
-// Engine is one group's memory and kernels on one device. It is a Host or a Queue as well.
+// Engine is one group's memory and kernels on one device. It is a CPU or a GPU as well.
 type Engine interface {
 	// Window is where the kernels keep the window, and Private the rest.
 	Window() Memory
@@ -67,15 +83,27 @@ type Engine interface {
 	// ExpertRows reads a placement's Rows. Any goroutine may call it.
 	ExpertRows(rows Memory) ([]uint64, error)
 
+	// Retire says that the group has closed, and that the memory is kept only for a step that is still open.
+	Retire()
 	Close() error
+}
+
+// CPU is an engine whose kernels work on one row, on the calling goroutine. Package cpu has their contracts.
+type CPU interface {
+	Engine
+
+	Quantize(codes []byte, scales []float32, row []uint16, f16, pow2 bool)
+	Scatter(to []*byte, row []byte, stream bool)
+	FenceStreams()
+	Sum(to []uint16, rows []*uint16, weights []float32, f16 bool)
 }
 
 // BadID is the error for an expert id out of range.
 func BadID(token, slot int, id int64, experts int) error {
-	return fmt.Errorf("token %d, slot %d: expert %d is outside 0..%d (use -1 for none)", token, slot, id, experts-1)
+	return mesh.Explain(mesh.ErrBadInput, "token %d, slot %d: expert %d is outside 0..%d (use -1 for none)", token, slot, id, experts-1)
 }
 
 // BadCount is the error for a number of valid tokens out of range.
 func BadCount(count int32, rows int) error {
-	return fmt.Errorf("ValidTokens is %d but the batch has %d rows", count, rows)
+	return mesh.Explain(mesh.ErrBadInput, "ValidTokens is %d but the batch has %d rows", count, rows)
 }

@@ -48,7 +48,7 @@ func (g *Group) Agree(ctx context.Context) (Agreement, error) {
 	defer unbind()
 	g.refresh()
 	g.drain(g.live)
-	progress, err := g.progress()
+	progress, err := g.backend.progress()
 	if err != nil {
 		return Agreement{}, err
 	}
@@ -189,13 +189,8 @@ func (g *Group) enact(ctx context.Context, a Agreement) (err error) {
 	}
 	g.refresh()
 	g.unreported = nil
-	if g.Queue != nil { // the agreement supersedes what kernels have said of ranks
-		g.Queue.StatusBlock().TakeLostTokens()
-		for rank := range g.sessions {
-			g.Queue.StatusBlock().TakeFault(rank)
-		}
-	}
-	if err = errors.Join(err, g.setProgress(device.Progress{Steps: a.Steps})); err != nil {
+	g.backend.forgetFaults() // the agreement supersedes them
+	if err = errors.Join(err, g.backend.setProgress(device.Progress{Steps: a.Steps})); err != nil {
 		return err
 	}
 	if !survives {

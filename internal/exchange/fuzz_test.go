@@ -35,7 +35,7 @@ func twoGroups(t *testing.T, copies bool) [2]*Group {
 			}, driver)
 			if errs[rank] = err; err == nil {
 				t.Cleanup(opened.Close)
-				groups[rank], errs[rank] = Open(opened, Config{Layout: layout, NewEngine: cpu.Device{}.NewEngine, Stop: func() { groups[rank].Close() }})
+				groups[rank], errs[rank] = Open(opened, Config{Layout: layout, NewEngine: cpu.Device{}.NewEngine, Stop: func() { _, _ = groups[rank].Close(), groups[rank].Free() }})
 			}
 		})
 	}
@@ -46,18 +46,20 @@ func twoGroups(t *testing.T, copies bool) [2]*Group {
 
 // Whatever a peer offers and answers, it ends up either active or at fault. Regions are numbered from 3.
 func FuzzGreeting(f *testing.F) {
-	for _, window := range []string{"3", "4", "none"} {
-		f.Add(mesh.Encode(greeting{Nonce: 1, MaxLocal: 2, Window: []byte(window)}), []byte("{}"), false)
-		f.Add(mesh.Encode(greeting{MaxLocal: 4, Window: []byte(window)}), mesh.Encode(greeting{Inbox: []byte(window)}), true)
+	for _, window := range []string{"3", "4", "5", "6", "none"} {
+		for _, at := range []int{0, -256, 8, 1 << 40} {
+			host := memoryOffer{Window: []byte(window), Inboxes: []byte("6"), InboxAt: at}
+			f.Add(mesh.Encode(greeting{Nonce: 1, MaxLocal: 2, Host: host}), mesh.Encode(greeting{Maps: true, Imports: true}), []byte("{}"), false)
+			f.Add(mesh.Encode(greeting{MaxLocal: 4, Host: host}), []byte("{}"), mesh.Encode(greeting{Inbox: []byte(window)}), at == 0)
+		}
 	}
-	f.Add(mesh.Encode(greeting{MaxLocal: 4, Window: []byte("3")}), []byte("{}"), false)
-	f.Add([]byte(`{"MaxLocal":-1}`), []byte("null"), true)
-	f.Add([]byte(`{"MaxLocal":1}`), []byte(`{"Refusal":"no","Mismatch":true}`), true)
-	f.Add([]byte("["), []byte{}, false)
-	f.Fuzz(func(t *testing.T, offer, answer []byte, copies bool) {
+	f.Add([]byte(`{"MaxLocal":-1}`), []byte("null"), []byte("null"), true)
+	f.Add([]byte(`{"MaxLocal":1}`), []byte(`{"Refusal":"no","Mismatch":true}`), []byte("{}"), true)
+	f.Add([]byte("["), []byte{}, []byte{}, false)
+	f.Fuzz(func(t *testing.T, offer, answer, inbox []byte, copies bool) {
 		groups := twoGroups(t, copies)
 		g := groups[0]
-		for _, body := range [][]byte{offer, answer, []byte("{}"), []byte("{}")} {
+		for _, body := range [][]byte{offer, answer, inbox, []byte("{}"), []byte("{}")} {
 			groups[1].mesh.Peer(0).Send(g.topic("join"), body)
 		}
 		faults, err := g.Activate(t.Context(), []int{1})

@@ -1,5 +1,5 @@
 // Package exchange is what dispatch and combine share: a group's window, its session with each peer,
-// signals and waits, and changes of membership.
+// signals and waits, and the proxy that sends for a GPU.
 //
 // Nothing is acknowledged, so reuse rests on two rules. Each receive half waits for every active peer,
 // even one that has no rows for it. A peer's combine signal releases our outbox, and its next dispatch
@@ -13,7 +13,6 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/hostmem"
@@ -32,8 +31,11 @@ var (
 // ErrClosed is returned by every call on a closed group.
 var ErrClosed = fmt.Errorf("the group is %w", mesh.ErrClosed)
 
-// Gather appends the spans of the window that a peer's inbox needs for one half of a step.
-type Gather func(spans []link.Span, g *Group, p *Session, area int) []link.Span
+// Operation is dispatch or combine, as the proxy sees it.
+type Operation interface {
+	// Spans adds all that a peer which is sent copies needs of a finished send half. It is called once for each.
+	Spans(spans *Spans, p *Session, area int)
+}
 
 // Config describes a new group.
 type Config struct {
@@ -41,28 +43,26 @@ type Config struct {
 	Layout    *wire.Layout
 	Settings  []link.Setting
 	NewEngine func(device.Setup) (device.Engine, error)
-	Stop      func() // closes the group, should the mesh close first
-
-	// On a GPU a host thread sends for the kernels, and asks these what.
-	GatherDispatch, GatherCombine Gather
+	Stop      func()                        // closes the group, should the mesh close first
+	Discard   func(area int, serial uint64) // see device.Setup
 }
 
 // Group is one rank's side of a group. One goroutine at a time may call it, except where noted.
 type Group struct {
 	Layout *wire.Layout
 	Rank   int
-	Window []byte // in host memory
 	Engine device.Engine
-	Host   device.Host  // the engine, on a CPU
-	Queue  device.Queue // the engine, on a GPU
+	// Peers says where host code finds each rank's data, this one's included. It is for a group on a CPU.
+	Peers []Peer
 
-	config Config
-	mesh   *mesh.Mesh
-	driver link.Driver
-	leave  func()
-	region link.Region
+	backend backend
+	config  Config
+	mesh    *mesh.Mesh
+	driver  link.Driver
+	leave   func()
+	region  link.Region
 
-	gpuRegion link.Region // the device window, if a transport sends from it
+	inboxes pool[link.Region]
 
 	ctx       context.Context // ends when the group begins to close
 	interrupt context.CancelCauseFunc
@@ -71,9 +71,8 @@ type Group struct {
 	sessions []atomic.Pointer[Session] // the latest session with each rank, ended or not
 	live     []*Session                // the active ones, as of the last look
 	retired  []*Session                // replaced, and not yet released
-	ranks    []device.Rank
 	pending  []*Session
-	spans    []link.Span
+	spans    Spans
 	sends    bool // some active peer is sent copies, or sends them
 
 	steps      atomic.Uint64 // on a GPU the device counts instead
@@ -84,7 +83,6 @@ type Group struct {
 	fence      atomic.Uint32
 
 	proxyMu sync.Mutex // held by the proxy during a round
-	proxy   *proxy
 }
 
 type counters struct {
@@ -92,13 +90,12 @@ type counters struct {
 	failures atomic.Uint64
 }
 
-// Open allocates a group in which only this rank is active.
+// Open allocates a group in which only this rank is active. Call Start next.
 func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 	l := config.Layout
 	g = &Group{
 		Layout: l, Rank: on.Rank(), config: config, mesh: on, driver: on.Driver(),
-		sessions: make([]atomic.Pointer[Session], l.Ranks), ranks: make([]device.Rank, l.Ranks),
-		counters: make([]counters, l.Ranks),
+		sessions: make([]atomic.Pointer[Session], l.Ranks), Peers: make([]Peer, l.Ranks), counters: make([]counters, l.Ranks),
 	}
 	g.ctx, g.interrupt = context.WithCancelCause(context.Background())
 	if g.leave, err = on.Use(fmt.Sprintf("a group named %q", config.Name), config.Stop); err != nil {
@@ -108,27 +105,34 @@ func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 		g.leave()
 		return nil, err
 	}
-	g.ranks[g.Rank] = device.Rank{Active: true, Memory: g.Window, View: l.WindowView(g.Rank)}
 	on.Handle(g.topic("notice"), g.takeNotice)
-	if g.Queue != nil && l.Ranks > 1 {
-		g.proxy = startProxy(g)
-	}
 	return g, nil
 }
 
 func (g *Group) allocate() (err error) {
-	if g.region, err = g.driver.Alloc(g.Layout.WindowBytes); err != nil {
-		return fmt.Errorf("allocating a window of %s: %w", hostmem.Size(g.Layout.WindowBytes), err)
+	l := g.Layout
+	if g.region, err = g.driver.Alloc(l.WindowBytes); err != nil {
+		return fmt.Errorf("allocating a window of %s: %w", hostmem.Size(l.WindowBytes), err)
 	}
-	g.Window = g.region.Bytes()
-	if g.Engine, err = g.config.NewEngine(device.Setup{Layout: g.Layout, Rank: g.Rank, Window: g.Window}); err != nil {
+	setup := device.Setup{Layout: l, Rank: g.Rank, Window: g.region.Bytes(), Discard: g.config.Discard}
+	if g.Engine, err = g.config.NewEngine(setup); err != nil {
 		g.region.Close()
 		return err
 	}
-	g.Host, _ = g.Engine.(device.Host)
-	g.Queue, _ = g.Engine.(device.Queue)
+	g.inboxes.layout, g.inboxes.alloc = l, g.driver.Alloc
+	if err := g.inboxes.refill(); err != nil {
+		return errors.Join(err, g.Free())
+	}
+	if gpu, ok := g.Engine.(device.GPU); ok {
+		g.backend = newGPUBackend(g, gpu)
+	} else {
+		g.backend = newCPUBackend(g)
+	}
 	return nil
 }
+
+// Start gives the group its operations, and on a GPU starts the proxy.
+func (g *Group) Start(dispatch, combine Operation) { g.backend.start(dispatch, combine) }
 
 func (g *Group) topic(kind string) string {
 	return strings.Join([]string{"ep", kind, g.config.Name}, "/")
@@ -147,14 +151,10 @@ func (g *Group) bind(ctx context.Context) (context.Context, func()) {
 	return ctx, func() { stop(); cancel(nil) }
 }
 
-// Close lets what has been sent leave, tells the peers, and frees everything. Leases are not revoked:
-// a peer that maps the window may still be reading the last step, and its mapping outlives ours.
+// Close lets what has been sent leave, tells the peers, and frees all but what Free does. Leases are not
+// revoked: a peer that maps the window may still be reading the last step, and its mapping outlives ours.
 func (g *Group) Close() error {
-	var err error
-	if g.Queue != nil {
-		err = g.Queue.Finish()
-	}
-	g.proxy.stop()
+	err := g.backend.finish()
 	g.refresh()
 	g.drain(g.live)
 	g.mesh.Handle(g.topic("notice"), nil)
@@ -165,13 +165,16 @@ func (g *Group) Close() error {
 		}
 	}
 	g.releaseRetired()
-	if g.gpuRegion != nil {
-		g.gpuRegion.Close()
-	}
-	err = errors.Join(err, g.Engine.Close())
-	g.region.Close()
+	g.inboxes.close()
+	g.backend.close()
 	g.leave()
 	return err
+}
+
+// Free releases the memory that a step's tensors are in. It comes after Close, and may come after the mesh's.
+func (g *Group) Free() error {
+	defer g.region.Close()
+	return g.Engine.Close()
 }
 
 // drain waits until nothing is left to send to the sessions, and drops those that take too long.
@@ -193,12 +196,12 @@ func (g *Group) drain(sessions []*Session) {
 
 // refresh brings the list of active sessions up to date with what kernels have done.
 func (g *Group) refresh() {
-	g.proxy.runOnce()
+	g.backend.catchUp()
 	g.live, g.sends = g.live[:0], false
 	for rank := range g.sessions {
 		if p := g.sessions[rank].Load(); p != nil && p.active.Load() {
 			g.live = append(g.live, p)
-			g.sends = g.sends || p.sender != nil || p.inbox != nil
+			g.sends = g.sends || p.Sent()
 		}
 	}
 }
@@ -218,47 +221,5 @@ func (g *Group) Active() []int {
 }
 
 func (g *Group) isActive(p *Session) bool {
-	return p.active.Load() && (g.Queue == nil || g.Queue.StatusBlock().Masked(p.Rank) != p.id)
-}
-
-// PeerStats describes one peer that is or has been active.
-type PeerStats struct {
-	Rank         int
-	Active       bool
-	Way          string
-	Waited       time.Duration
-	Failures     uint64
-	InboxBytes   int
-	ChannelBytes []uint64
-}
-
-// Stats returns the steps started and the state of each peer. Any goroutine may call it before Close.
-func (g *Group) Stats() (steps uint64, peers []PeerStats, err error) {
-	steps = g.steps.Load()
-	waited := make([]time.Duration, len(g.sessions))
-	if g.Queue != nil {
-		progress, err := g.Queue.Progress()
-		if err != nil {
-			return 0, nil, err
-		}
-		if waited, err = g.Queue.Waited(); err != nil {
-			return 0, nil, err
-		}
-		steps = progress.Steps
-	}
-	for rank := range g.sessions {
-		p, c := g.sessions[rank].Load(), &g.counters[rank]
-		if p == nil {
-			continue
-		}
-		s := PeerStats{
-			Rank: rank, Active: g.isActive(p), Way: p.way, Waited: waited[rank] + time.Duration(c.waited.Load()),
-			Failures: c.failures.Load(), ChannelBytes: p.peer.Link.ChannelBytes(),
-		}
-		if p.hasInbox && !p.released.Load() {
-			s.InboxBytes = g.Layout.InboxBytes
-		}
-		peers = append(peers, s)
-	}
-	return steps, peers, nil
+	return p.active.Load() && !g.backend.masked(p)
 }

@@ -4,8 +4,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh"
-	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -16,20 +16,29 @@ const (
 	longestNap        = 20 * time.Millisecond
 )
 
+// closingGrace is how long a kernel of a group that is closing may wait for a peer, so that a step which
+// was enqueued just before still ends whole if its peers are on time.
+const closingGrace = 100 * time.Millisecond
+
 // proxy is the host thread of a group on a GPU. It sends what kernels have signalled to the peers that
 // do not map the window, and judges the peers that kernels wait for. It makes no CUDA call that waits
 // for the device, so nothing that a kernel needs can be stuck behind that kernel. A nil proxy does nothing.
 type proxy struct {
-	g       *Group
-	spans   []link.Span
-	sending atomic.Bool
-	wakeUp  chan struct{}
-	quit    chan struct{}
-	done    chan struct{}
+	g                 *Group
+	gpu               device.GPU
+	dispatch, combine Operation
+	spans             Spans
+	sending           atomic.Bool
+	wakeUp            chan struct{}
+	quit              chan struct{}
+	done              chan struct{}
 }
 
-func startProxy(g *Group) *proxy {
-	w := &proxy{g: g, wakeUp: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{})}
+func startProxy(g *Group, gpu device.GPU, dispatch, combine Operation) *proxy {
+	w := &proxy{
+		g: g, gpu: gpu, dispatch: dispatch, combine: combine,
+		wakeUp: make(chan struct{}, 1), quit: make(chan struct{}), done: make(chan struct{}),
+	}
 	w.runOnce()
 	go w.run()
 	return w
@@ -106,7 +115,7 @@ func (w *proxy) endWatchdogs() {
 	}
 }
 
-// runOnce looks at every active pair, and reports whether it sent anything. Any goroutine may call it.
+// runOnce looks at every active session, and reports whether it sent anything. Any goroutine may call it.
 func (w *proxy) runOnce() (sent bool) {
 	if w == nil {
 		return false
@@ -114,7 +123,7 @@ func (w *proxy) runOnce() (sent bool) {
 	g := w.g
 	g.proxyMu.Lock()
 	defer g.proxyMu.Unlock()
-	g.Queue.StatusBlock().SetTimeout(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
+	w.gpu.StatusBlock().SetTimeout(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
 	sending := false
 	for rank := range g.sessions {
 		p := g.sessions[rank].Load()
@@ -125,7 +134,7 @@ func (w *proxy) runOnce() (sent bool) {
 			p.kernelWatchdog.End()
 			continue
 		}
-		if p.sender != nil {
+		if p.Sent() && p.cause() == nil { // after a verdict, kernels may overwrite what would be sent
 			sending, sent = true, w.forward(p) || sent
 		}
 	}
@@ -133,9 +142,9 @@ func (w *proxy) runOnce() (sent bool) {
 	return sent
 }
 
-// judge keeps the watchdog for a kernel's wait, and reports whether the pair is still active.
+// judge keeps the watchdog for a kernel's wait, and reports whether the session is still active.
 func (w *proxy) judge(p *Session) bool {
-	status := w.g.Queue.StatusBlock()
+	status := w.gpu.StatusBlock()
 	if status.Masked(p.Rank) == p.id {
 		if p.cause() == nil {
 			p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d did not answer within the kernels' own deadline", p.Rank))
@@ -147,10 +156,12 @@ func (w *proxy) judge(p *Session) bool {
 		p.kernelWatchdog.End()
 		if p.kernelWait = wait; wait != 0 {
 			p.kernelWatchdog.Begin(p.peer)
+			p.kernelWaitFrom = mesh.Now()
 		}
 	}
 	if p.kernelWatchdog.Active() {
 		p.kernelWatchdog.Check()
+		w.cutShort(p)
 	}
 	if p.cause() != nil {
 		status.GiveUp(p.Rank, p.id)
@@ -158,24 +169,37 @@ func (w *proxy) judge(p *Session) bool {
 	return true
 }
 
-// forward sends the data and the signal of each half that a kernel has signalled in our own window.
+// cutShort ends a kernel's wait if the group is closing. What is on its way to the peer must have left first.
+func (w *proxy) cutShort(p *Session) {
+	switch waited := mesh.Now() - p.kernelWaitFrom; {
+	case waited < closingGrace || !w.g.closing.Load():
+	case !p.Sent() || p.sender.Idle():
+		p.rule(ErrClosed)
+	case waited > closingGrace+mesh.Linger:
+		p.peer.Leave(ErrClosed)
+	}
+}
+
+// forward sends the data and the signal of each half that a kernel has staged.
 func (w *proxy) forward(p *Session) (sent bool) {
-	g := w.g
-	for area := range g.Layout.Areas {
-		for _, half := range [...]int{wire.Dispatch, wire.Combine} {
-			value := p.ours[half+area].Load()
-			if value == p.sent[half+area] || uint32(value>>32) != p.id {
-				continue
-			}
-			w.spans = w.spans[:0]
-			if half == wire.Dispatch {
-				w.spans = g.config.GatherDispatch(w.spans, g, p, area)
-			} else if value&wire.Withheld == 0 {
-				w.spans = g.config.GatherCombine(w.spans, g, p, area)
-			}
-			p.sent[half+area], sent = value, true
-			p.sender.Send(p.source, w.spans, half+area, value)
-		}
+	for area := range w.g.Layout.Areas {
+		sent = w.forwardHalf(p, w.dispatch, wire.Dispatch+area, area, "epmesh proxy: dispatch") || sent
+		sent = w.forwardHalf(p, w.combine, wire.Combine+area, area, "epmesh proxy: combine") || sent
 	}
 	return sent
+}
+
+func (w *proxy) forwardHalf(p *Session, operation Operation, word, area int, name string) (sent bool) {
+	value := p.ours[word].Load()
+	if value == 0 || value == p.sent[word] {
+		return false
+	}
+	w.gpu.Mark(name)
+	defer w.gpu.Unmark()
+	if value&wire.Withheld == 0 {
+		operation.Spans(&w.spans, p, area)
+	}
+	p.sent[word] = value
+	p.send(&w.spans, word, value)
+	return true
 }

@@ -2,29 +2,36 @@ package exchange
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// Session is one session with one peer. Both ranks start it together, and either can end it.
+// Peer says where the host finds one rank's data.
+type Peer struct {
+	Active bool
+	// Inbox is ours for it. TheirInbox is its own for us, or if it is sent copies, where those are staged.
+	Inbox, TheirInbox []byte
+	Rows              []byte // its host window, or our inbox for its copies
+	View              wire.View
+}
+
+// Session is one spell of steps with one peer. Both ranks start it together, and either can end it.
 type Session struct {
-	Rank   int
-	Memory []byte // the peer's host window, or our inbox for it
-	View   wire.View
+	Rank int
+	Peer // but for Active
 
 	g            *Group
 	peer         *mesh.Peer
 	id           uint32
 	way          string
-	theirs, ours *wire.Line
+	theirs, ours *wire.Line           // in host memory: its signals to us, and ours to it
 	sent         [link.Signals]uint64 // the last signal on each word
 	barriers     int
 	inBarrier    bool
@@ -39,21 +46,27 @@ type Session struct {
 	parted context.Context // ends when the peer says that it will not vote either
 	part   context.CancelCauseFunc
 
+	// For a peer that is sent copies.
+	sender  link.Sender
+	staging *inbox[link.Region]
+	source  link.Region // of the rows
+
+	// On a GPU.
+	deviceInbox    uintptr // the peer's for us, if that is in device memory
 	kernelWatchdog mesh.Watchdog
 	kernelWait     uint64 // the wait that kernelWatchdog is for
+	kernelWaitFrom time.Duration
 
-	releasing  sync.Mutex // guards theirs against the notice handler
-	released   atomic.Bool
-	hasInbox   bool
-	memory     link.Mapping
-	inbox      link.Inbox
-	sender     link.Sender
-	source     link.Region // of what the proxy sends
-	attachment device.Attachment
+	releasing sync.Mutex // guards theirs against the notice handler
+	released  atomic.Bool
+	held      []interface{ Close() } // in the order of taking
 }
 
-// Sent reports whether the peer is sent copies, since it does not map our window.
+// Sent reports whether the peer is sent copies, since the two do not map each other's memory.
 func (p *Session) Sent() bool { return p.sender != nil }
+
+// hold adds to what the session releases.
+func (p *Session) hold(resource interface{ Close() }) { p.held = append(p.held, resource) }
 
 // cause says why the peer's signals will not come, or is nil.
 func (p *Session) cause() error {
@@ -65,63 +78,90 @@ func (p *Session) cause() error {
 
 func (p *Session) rule(why error) { p.verdict.CompareAndSwap(nil, &why) }
 
-func (p *Session) leased() bool { return p.theirs[wire.Lease].Load() == uint64(p.id) }
+// leased reports whether the peer still waits for us before it overwrites its rows.
+func (p *Session) leased() bool { return p.theirs[wire.Revoked].Load() == 0 }
 
-// Push sends spans of the window ahead of a signal on the given word.
-func (p *Session) Push(spans []link.Span, word int) {
-	p.g.spans = spans
-	p.sender.Send(p.g.region, spans, word, 0)
+// revoke ends the peer's lease on our rows.
+func (p *Session) revoke() {
+	p.ours[wire.Revoked].Swap(1) // unlike a store, this stays ahead of the writes that it allows
 }
 
-// Signal tells the peer that its data is there. If it is sent copies, spans are the last of them.
-func (p *Session) Signal(spans []link.Span, word int, withheld bool) {
+// Spans lists what a peer is sent.
+type Spans struct {
+	staged, rows []link.Span
+}
+
+// Staged adds bytes of the session's TheirInbox, which go to the same offset in the real one.
+func (s *Spans) Staged(at, bytes int) {
+	s.staged = link.Append(s.staged, link.Span{From: at, To: at, Bytes: bytes})
+}
+
+// Rows adds bytes of the window.
+func (s *Spans) Rows(from, to, bytes int) {
+	s.rows = link.Append(s.rows, link.Span{From: from, To: to, Bytes: bytes})
+}
+
+// Spans returns an empty list for the next Push or Signal.
+func (g *Group) Spans() *Spans { return &g.spans }
+
+// send hands spans to the channels and empties the list. Unless value is 0, the signal follows them.
+func (p *Session) send(spans *Spans, word int, value uint64) {
+	if len(spans.staged) > 0 {
+		for i := range spans.staged {
+			spans.staged[i].From += p.staging.offset
+		}
+		p.sender.Send(p.staging.memory, spans.staged, word, 0)
+	}
+	p.sender.Send(p.source, spans.rows, word, value)
+	spans.staged, spans.rows = spans.staged[:0], spans.rows[:0]
+}
+
+// Push sends the group's Spans ahead of a signal on the given word.
+func (p *Session) Push(word int) { p.send(&p.g.spans, word, 0) }
+
+// Signal tells the peer that its data is there. If it is sent copies, the group's Spans are the last of them.
+func (p *Session) Signal(word int, withheld bool) {
 	value := wire.NextSignal(p.sent[word])
 	if withheld {
 		value |= wire.Withheld
 	}
-	p.sent[word] = value
-	if p.sender == nil {
+	if p.sent[word] = value; p.Sent() {
+		p.send(&p.g.spans, word, value)
+	} else {
 		p.ours[word].Store(value)
-		return
 	}
-	p.g.spans = spans
-	p.sender.Send(p.g.region, spans, word, value)
 }
-
-// Spans returns an empty list to gather into, for the next Push or Signal.
-func (g *Group) Spans() []link.Span { return g.spans[:0] }
 
 // end stops waiting for the peer. The caller has seen to it that nothing more is being sent to it.
 func (g *Group) end(p *Session, why error) {
 	p.rule(why)
-	p.ours[wire.Lease].Swap(0) // unlike a store, this stays ahead of the writes that it allows
+	p.revoke()
 	if p.active.Swap(false) && !errors.Is(why, ErrMasked) && !errors.Is(why, ErrAgreeing) {
 		g.counters[p.Rank].failures.Add(1)
 		g.mesh.Logger().Info("masked a rank", "peer", p.Rank, "why", why)
 	}
 }
 
-// mask ends a session from the host. On a GPU no step may be running.
+// mask ends a session from the host, unless it is long over. On a GPU no step may be running.
 func (g *Group) mask(p *Session, why error) error {
-	g.end(p, why)
-	g.ranks[p.Rank].Active = false
-	if g.Queue != nil {
-		return g.Queue.SetPeer(p.Rank, device.Peer{})
+	if p.released.Load() {
+		p.rule(why)
+		return nil
 	}
-	return nil
+	g.end(p, why)
+	g.Peers[p.Rank].Active = false
+	return g.backend.mask(p)
 }
 
-// release frees what an ended pair holds. Nothing may read its memory any more.
+// release frees what an ended session holds. Nothing may use its memory any more.
 func (p *Session) release() {
 	p.releasing.Lock()
 	defer p.releasing.Unlock()
 	if p.released.Swap(true) {
 		return
 	}
-	for _, held := range []interface{ Close() }{p.attachment, p.sender, p.inbox, p.memory} {
-		if held != nil {
-			held.Close()
-		}
+	for _, resource := range slices.Backward(p.held) {
+		resource.Close()
 	}
 }
 
@@ -137,67 +177,4 @@ func (g *Group) releaseRetired() {
 		p.release()
 	}
 	g.retired = nil
-}
-
-// A notice says that its sender will signal no more in a session.
-type notice struct {
-	Session uint32
-	Kind    noticeKind
-	Last    [link.Signals]uint64 // signals that may still be on their way
-}
-
-type noticeKind int
-
-const (
-	noticeClosed noticeKind = iota
-	noticeMasked
-	noticeAgreeing
-)
-
-func (p *Session) notify(kind noticeKind) {
-	n := notice{Session: p.id, Kind: kind}
-	if p.sender != nil {
-		p.g.proxyMu.Lock()
-		n.Last = p.sent
-		p.g.proxyMu.Unlock()
-	}
-	p.peer.Send(p.g.topic("notice"), mesh.Encode(n))
-}
-
-func (g *Group) takeNotice(from *mesh.Peer, body []byte) {
-	var n notice
-	p := g.sessions[from.Rank].Load()
-	if json.Unmarshal(body, &n) != nil || p == nil || p.peer != from || p.id != n.Session {
-		return
-	}
-	// A notice travels apart from the data, and must not overtake the sender's last step.
-	for start := mesh.Now(); !p.caughtUp(n.Last) && mesh.Now()-start < mesh.Linger; {
-		time.Sleep(time.Millisecond)
-	}
-	why := mesh.Explain(mesh.ErrGone, "rank %d has closed its group", p.Rank)
-	switch n.Kind {
-	case noticeMasked:
-		why = mesh.Explain(mesh.ErrDropped, "rank %d has masked this rank", p.Rank)
-	case noticeAgreeing:
-		why = mesh.Explain(ErrAgreeing, "rank %d is waiting in Agree: call it here too", p.Rank)
-	}
-	if p.rule(why); n.Kind != noticeAgreeing {
-		p.part(why)
-	}
-	g.proxy.wake()
-}
-
-func (p *Session) caughtUp(last [link.Signals]uint64) bool {
-	p.releasing.Lock()
-	defer p.releasing.Unlock()
-	if p.released.Load() {
-		return true
-	}
-	for word, value := range last {
-		// A word that was never used holds FirstSignal at the sender and 0 here.
-		if word != wire.Lease && uint32(value) != 0 && p.theirs[word].Load() != value {
-			return false
-		}
-	}
-	return true
 }

@@ -7,11 +7,22 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh"
 )
 
-// Step is the state of one area.
+// Step is the state of one area. All but the call is for a group on a CPU.
 type Step struct {
-	device.HostStep
+	device.Call
+	Sources    []Source
+	LostTokens []int
+
 	number uint64
 	faults mesh.Faults
+}
+
+// Source is one rank's part in one step.
+type Source struct {
+	Usable      bool // its data has arrived and fits ours
+	Lost        bool // a slot on this rank was left out of a sum
+	Records     int  // that were taken from it
+	FirstRecord int  // the number of its first among those of all sources
 }
 
 // Report says what a step, or on a GPU a run of steps, went without.
@@ -22,24 +33,22 @@ type Report struct {
 
 // NewStep returns the state for an area, to be used by one step after another.
 func (g *Group) NewStep(area int) *Step {
-	s := &Step{}
-	s.Area, s.Ranks, s.Sources = area, g.ranks, make([]device.Source, g.Layout.Ranks)
-	return s
+	return &Step{Call: device.Call{Area: area}, Sources: make([]Source, g.Layout.Ranks)}
 }
 
 // Begin counts a step on a CPU, once its batch has been accepted.
 func (g *Group) Begin(s *Step) {
 	s.number, s.faults = g.steps.Add(1), nil
 	for rank := range s.Sources {
-		s.Sources[rank] = device.Source{Usable: g.ranks[rank].Active}
+		s.Sources[rank] = Source{Usable: g.Peers[rank].Active}
 	}
 }
 
 // Wake is for after a GPU's kernels have been enqueued: the thread that sends for them may be asleep.
-func (g *Group) Wake() { g.proxy.wake() }
+func (g *Group) Wake() { g.backend.wake() }
 
-// reject leaves a rank out of the rest of the step.
-func (s *Step) reject(rank int, why error) {
+// Reject leaves a rank out of the rest of the step.
+func (s *Step) Reject(rank int, why error) {
 	s.Sources[rank].Usable = false
 	if !s.faults.Has(rank) {
 		s.faults = append(s.faults, mesh.Fault{Rank: rank, Err: why})
@@ -65,31 +74,7 @@ func (g *Group) Finish(s *Step) *Report {
 }
 
 // Status returns what a GPU's kernels have reported since the last call, without waiting for them.
-func (g *Group) Status() (report *Report, refusal error) {
-	status := g.Queue.StatusBlock()
-	tokens := status.TakeLostTokens()
-	var faults mesh.Faults
-	for rank := range g.sessions {
-		var why error
-		switch fault := status.TakeFault(rank); {
-		case fault.Kind == device.FaultTag:
-			why = TagError(rank, fault.TheirTag, g.Rank, fault.OurTag)
-		case fault.Kind == device.FaultPlacement:
-			why = PlacementError(rank, g.Rank)
-		case fault.Kind == device.FaultCorrupt:
-			why = CorruptError(rank)
-		case fault.Kind == device.FaultRevoked:
-			why = revokedError(rank)
-		case fault.Kind == device.FaultGone || fault.Lost:
-			g.proxy.runOnce()
-			why = g.absence(rank)
-		default:
-			continue
-		}
-		faults = append(faults, mesh.Fault{Rank: rank, Err: why})
-	}
-	return g.report(faults, tokens), status.TakeRefusal()
-}
+func (g *Group) Status() (report *Report, refusal error) { return g.backend.status() }
 
 func (g *Group) report(faults mesh.Faults, tokens []int) *Report {
 	for _, fault := range g.takeUnreported() {
@@ -130,7 +115,7 @@ func PlacementError(peer, rank int) error {
 	return mesh.Explain(mesh.ErrMismatch, "rank %d has another placement than rank %d", peer, rank)
 }
 
-// CorruptError is for a peer whose outbox makes no sense.
+// CorruptError is for a peer whose counts or records make no sense.
 func CorruptError(peer int) error {
 	return mesh.Explain(mesh.ErrMismatch, "rank %d sent counts or routes that are out of range", peer)
 }

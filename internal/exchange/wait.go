@@ -117,7 +117,7 @@ func (g *Group) Await(ctx context.Context, s *Step, half int) error {
 	return g.await(ctx, half+s.Area, func(p *Session, found arrival) {
 		switch found {
 		case failed:
-			s.reject(p.Rank, p.cause())
+			s.Reject(p.Rank, p.cause())
 		case withheld:
 			s.Sources[p.Rank].Usable = false
 		}
@@ -130,57 +130,16 @@ func (g *Group) CheckLeases(s *Step) (revoked bool) {
 	g.fence.Add(1) // a weakly ordered CPU could otherwise read the leases before the rows
 	for _, p := range g.live {
 		if s.Sources[p.Rank].Usable && !p.leased() {
-			s.reject(p.Rank, revokedError(p.Rank))
+			s.Reject(p.Rank, revokedError(p.Rank))
 			revoked = true
 		}
 	}
 	return revoked
 }
 
-// Refuse rejects a source for what its outbox shows. If it has given up on this rank meanwhile,
-// that was a later step's outbox, and no fault of the source's.
-func (g *Group) Refuse(s *Step, rank int, why error) {
-	g.fence.Add(1)
-	if p := g.sessions[rank].Load(); p != nil && !p.leased() {
-		why = revokedError(rank)
-	}
-	s.reject(rank, why)
-}
-
 // Release is for when the caller goes off to compute with a half still open.
 func (g *Group) Release() {
-	if g.sends && g.Host != nil {
-		g.driver.Release()
+	if g.sends {
+		g.backend.release()
 	}
-}
-
-// Barrier returns when every active peer has called it or has failed.
-// After an ended context the next call goes on with the same barrier.
-func (g *Group) Barrier(ctx context.Context) (mesh.Faults, error) {
-	if g.Queue != nil {
-		g.refresh()
-		g.proxy.wake()
-	}
-	g.proxyMu.Lock()
-	for _, p := range g.live {
-		if !p.inBarrier {
-			p.barriers++ // a peer can be one barrier ahead, so two words take turns
-			p.inBarrier = true
-			p.Signal(g.Spans(), wire.Barrier+p.barriers%2, false)
-		}
-	}
-	g.proxyMu.Unlock()
-
-	err := g.await(ctx, wire.Barrier, func(p *Session, found arrival) {
-		if found == failed {
-			g.unreported = append(g.unreported, mesh.Fault{Rank: p.Rank, Err: p.cause()})
-		}
-	})
-	if err != nil {
-		return nil, err
-	}
-	for _, p := range g.live {
-		p.inBarrier = false
-	}
-	return g.takeUnreported(), nil
 }

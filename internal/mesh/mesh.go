@@ -198,9 +198,11 @@ func (m *Mesh) shutDown() {
 		stops = append(stops, stop)
 	}
 	m.mu.Unlock()
+	var stopping sync.WaitGroup // side by side, since one may wait for a GPU on which another's kernel waits
 	for _, stop := range stops {
-		stop()
+		stopping.Go(stop)
 	}
+	stopping.Wait()
 
 	m.cancel()
 	if m.listener != nil {

@@ -19,7 +19,7 @@ const (
 type capture struct {
 	owner
 	mode           uint32
-	thread         uint64
+	id, thread     uint64
 	branches       []*branch
 	invalid, ended bool
 }
@@ -37,7 +37,10 @@ type point struct {
 	seen          map[int]int
 }
 
-var captures []*capture
+var (
+	captures    []*capture
+	lastCapture uint64
+)
 
 func (k *capture) admit(s *stream) {
 	s.capture, s.branch = k, len(k.branches)
@@ -150,7 +153,8 @@ func cuStreamBeginCapture_v2(handle uintptr, mode uint32) result {
 		case s.capture != nil:
 			return errIllegalState
 		}
-		k := &capture{owner: s.owner, mode: mode, thread: thisThread().id}
+		lastCapture++
+		k := &capture{id: lastCapture, owner: s.owner, mode: mode, thread: thisThread().id}
 		k.admit(s)
 		captures = append(captures, k)
 		return success
@@ -188,9 +192,12 @@ func cuStreamEndCapture(handle uintptr, graphHandle *uintptr) result {
 	})
 }
 
-//export cuStreamIsCapturing
-func cuStreamIsCapturing(handle uintptr, status *uint32) result {
+//export cuStreamGetCaptureInfo_v2
+func cuStreamGetCaptureInfo_v2(handle uintptr, status *uint32, id *uint64, graph, nodes, nodeCount *uintptr) result {
 	const none, active, invalidated = 0, 1, 2
+	if graph != nil || nodes != nil || nodeCount != nil {
+		return errNotSupported
+	}
 	return anyStream(handle, func(_ *context, s *stream) result {
 		switch {
 		case s.capture == nil:
@@ -198,7 +205,7 @@ func cuStreamIsCapturing(handle uintptr, status *uint32) result {
 		case s.capture.invalid:
 			*status = invalidated
 		default:
-			*status = active
+			*status, *id = active, s.capture.id
 		}
 		return success
 	})

@@ -16,13 +16,13 @@ func TestAGraphReplaysWithNewData(t *testing.T) {
 	r := open(t, 0)
 	in, out := must(r.HostAlloc(1))(t), r.upload(0)
 	require.NoError(t, r.BeginCapture(r.stream, launcher.CaptureGlobal))
-	require.True(t, must(r.IsCapturing(r.stream))(t))
+	require.NotZero(t, must(r.CaptureID(r.stream))(t))
 	require.NoError(t, r.CopyToDevice(out, in, r.stream))
 	require.NoError(t, r.launch(r.stream, "add", 1, arguments{out, out, 10}))
 	require.NoError(t, r.launch(r.stream, "add", 1, arguments{out, out, 100}))
 	require.NoError(t, second(r.Pointer(out)))
 	graph := must(r.EndCapture(r.stream))(t)
-	require.False(t, must(r.IsCapturing(r.stream))(t))
+	require.Zero(t, must(r.CaptureID(r.stream))(t))
 	require.Equal(t, []uint32{0}, r.download(out, 1), "captured work ran")
 
 	for value := range byte(3) {

@@ -10,11 +10,12 @@
 //
 // It refuses three things that a GPU allows: streams that synchronise with the default stream, capturing a copy
 // of pageable memory, and enqueuing a copy on another context's stream. It is kinder in one: every running
-// kernel has all the multiprocessors to itself.
+// kernel has all the multiprocessors to itself. A programmatic dependent launch never starts early, and is refused
+// unless the kernel begins by waiting for the one ahead of it.
 //
 // The environment is read once:
 //
-//	EPMESH_SIM_DEVICES          devices (default 4); their UUIDs are the same in every process
+//	EPMESH_SIM_DEVICES          devices (default 8); their UUIDs are the same in every process
 //	EPMESH_SIM_ISLAND           devices in each run of ordinals that are peers (default: all)
 //	EPMESH_SIM_MULTIPROCESSORS  multiprocessors of each device (default 4)
 //	EPMESH_SIM_ARCH             compute capability, which selects the PTX: 80 or 90 (default)

@@ -42,6 +42,16 @@ func Fault(ordinal int) error {
 	return devices[ordinal].primary.fault
 }
 
+// Completed returns how many operations a stream has finished, or 0 if there is no such stream.
+func Completed(streamHandle uintptr) uint64 {
+	mu.Lock()
+	defer mu.Unlock()
+	if s := lookup[stream](streamHandle); s != nil {
+		return s.completed
+	}
+	return 0
+}
+
 type settings struct{ devices, island, multiprocessors, arch, seed int }
 
 const maxDevices = 64
@@ -49,7 +59,7 @@ const maxDevices = 64
 var readSettings = sync.OnceValues(func() (settings, error) { return parseSettings(os.Getenv) })
 
 func parseSettings(getenv func(string) string) (settings, error) {
-	s := settings{devices: 4, island: maxDevices, multiprocessors: 4, arch: 90, seed: 1}
+	s := settings{devices: 8, island: maxDevices, multiprocessors: 4, arch: 90, seed: 1}
 	for _, v := range []struct {
 		name        string
 		value       *int

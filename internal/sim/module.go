@@ -158,20 +158,53 @@ func cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks *int32, handle uintptr, 
 	})
 }
 
-//export cuLaunchKernel
-func cuLaunchKernel(handle uintptr, blocks, gridY, gridZ, threads, blockY, blockZ, shared uint32,
-	streamHandle uintptr, params, extra *unsafe.Pointer) result {
-	return onStream(streamHandle, func(s *stream) result {
-		f := lookup[function](handle)
+// launchConfig is CUlaunchConfig, and launchAttribute is CUlaunchAttribute with an int for its value.
+type launchConfig struct {
+	grid, block    [3]uint32
+	sharedBytes    uint32
+	stream         uintptr
+	attributes     *launchAttribute
+	attributeCount uint32
+}
+
+type launchAttribute struct {
+	id, _ uint32
+	value int32
+	_     [60]byte
+}
+
+// checkAttributes knows only programmatic dependent launch. Kernels still run one after the other, which
+// shows the same as a GPU only if they wait for the one ahead before they touch memory. So that is demanded.
+func (l *launchConfig) checkAttributes(f *function) result {
+	const programmaticSerialization = 6
+	for _, attribute := range unsafe.Slice(l.attributes, l.attributeCount) {
+		switch {
+		case attribute.id != programmaticSerialization || config.arch < 90:
+			return errNotSupported
+		case attribute.value != 0 && !f.WaitsFirst():
+			return errInvalidValue.because(fmt.Errorf("kernel %s may start early, but does not begin with griddepcontrol.wait", f.Name))
+		}
+	}
+	return success
+}
+
+//export cuLaunchKernelEx
+func cuLaunchKernelEx(configPointer unsafe.Pointer, handle uintptr, params, extra *unsafe.Pointer) result {
+	l := (*launchConfig)(configPointer)
+	return onStream(l.stream, func(s *stream) result {
+		f, blocks, threads := lookup[function](handle), l.grid[0], l.block[0]
 		switch {
 		case f == nil || !f.belongsTo(s.context):
 			return errInvalidHandle
-		case gridY != 1 || gridZ != 1 || blockY != 1 || blockZ != 1 || shared != 0 || extra != nil:
+		case l.grid != [3]uint32{blocks, 1, 1} || l.block != [3]uint32{threads, 1, 1} || l.sharedBytes != 0 || extra != nil:
 			return errNotSupported
 		case blocks == 0 || blocks > math.MaxInt32 || threads == 0 || int(threads) > f.MaxThreads:
 			return errInvalidValue
 		case params == nil && len(f.Params) > 0:
 			return errInvalidValue
+		}
+		if r := l.checkAttributes(f); r != success {
+			return r
 		}
 		for i, value := range unsafe.Slice(params, len(f.Params)) {
 			copy(f.params[f.Params[i].Offset:], unsafe.Slice((*byte)(value), f.Params[i].Size))

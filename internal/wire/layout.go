@@ -1,31 +1,40 @@
 package wire
 
-// A window holds what a rank shows its peers:
+// A rank's window holds the rows that its peers read:
 //
-//	a line for each rank    its lease and signals
-//	for each area           the outbox, the slot rows, the partial sums
-//	for each area           Out
+//	for each area    the outbox (one row for each token), the partial sums
+//	for each area    Out, last because its size alone may differ between ranks
 //
-// Out comes last because its size alone may differ between ranks.
-// A peer that cannot map the window has an inbox instead, which the window's owner fills:
+// All else is pushed. Each session has an inbox on either side, which only the other side writes:
 //
-//	one line
-//	for each area           an image of the outbox, the returned rows
+//	a Line           the signals
+//	for each area    the dispatch's Header, counts and records; the Reply to our dispatch, and its runs
 //
-// An outbox is a Header, the routes, the weights, and one row for each token.
+// A peer that cannot map the window is sent copies of its rows, so its inbox goes on:
+//
+//	for each area    an image of the outbox, the returned rows
 
 // LineBytes is the size of a line: one cache line.
 const LineBytes = 64
 
 const sectionAlign = 256
 
-// Layout gives every offset and size for a shape, in bytes unless it says rows.
+// Row describes the rows of one kind, in bytes.
+type Row struct {
+	PayloadBytes, ScaleBytes int
+	ScalesAt                 int // from the row's start
+	Stride                   int
+}
+
+// Layout gives every offset and size for a shape, in bytes unless it says otherwise.
 type Layout struct {
 	Shape
 
-	RoutesAt, WeightsAt, RowsAt int // within an outbox
-	RowStride, ScalesAt         int // of a row there
-	OutBytes                    int // one row of expert output
+	// The rows in an outbox, those that experts write, and those that a combine brings back.
+	Dispatched, Output, Returned Row
+
+	// A record is a token's number, a Target for each slot, and for the local combine a weight for each.
+	RecordWords int
 
 	Capacity int // rows of In and Out
 	SlabRows int // rows whose scales form one matrix: an expert's if batched, else all
@@ -35,37 +44,44 @@ type Layout struct {
 	// ScaleWords is 0 if a row's scale bytes make no whole number of words.
 	ScaleWords, ScaleRowStride, ScaleColumnStride, ScaleSlabStride int
 
-	Area  [MaxAreas]Area
-	inbox View
+	Area     [MaxAreas]Area
+	OwnInbox int // in the private memory: where a rank pushes to itself
+	copies   View
 
-	WindowBytes  int
-	InboxBytes   int
-	PrivateBytes int
+	WindowBytes    int
+	InboxBytes     int // for a peer that maps the window
+	CopyInboxBytes int // for one that is sent copies
+	PoolBytes      int // an inbox for each possible peer, which are allocated together
+	PrivateBytes   int
 }
 
 // Area is where one step in flight has its data.
 type Area struct {
 	// In the window.
 	Outbox   int
-	SlotRows int // int32 [rank][token][slot]: the row that a received slot became, or -1
-	Partials int // [rank][token] rows of the local combine
+	Partials int // [source][record] rows of the local combine
 	Out      int
 
-	// In the private memory, which no peer reads.
+	// In an inbox.
+	Header     int
+	SentCounts int // uint32 [local expert]: the source's rows for each
+	Records    int // one for each of the source's tokens that has a slot here, in order
+	Reply      int
+	Runs       int // Run [the peer's local expert], straight after the Reply
+
+	// In the private memory, which no peer reads: first what the caller sees.
 	In, Scales, Sources, Counts, Offsets int
+
+	Slots    int // Slot [token][slot] of this rank's batch
+	Table    int // uint32 [TableWords]
+	SlotRows int // int32 [received record][slot]: the row that each slot became, or -1
 }
 
-// View says where a reader finds one rank's data, within that rank's window or within the inbox for it.
+// View says where a reader finds one rank's rows: in that rank's window, or in the inbox for its copies.
 type View struct {
-	Line   int
-	Outbox [MaxAreas]int
-
-	// Returns holds ReturnRows rows. If Indexed, SlotRows gives the row of each of the reader's slots.
-	// Otherwise the row is the slot's own number, or for the local combine the token's.
+	Outbox     [MaxAreas]int
 	Returns    [MaxAreas]int
 	ReturnRows int
-	SlotRows   [MaxAreas]int
-	Indexed    bool
 }
 
 // Cursor lays out sections one after another.
@@ -79,28 +95,44 @@ func (c *Cursor) Take(bytes int) int {
 }
 
 // RoundUp returns the least multiple of unit that is not below n.
-func RoundUp(n, unit int) int { return (n + unit - 1) / unit * unit }
+func RoundUp(n, unit int) int { return DivideUp(n, unit) * unit }
+
+// DivideUp returns the quotient, rounded up.
+func DivideUp(n, by int) int { return (n + by - 1) / by }
 
 // NewLayout lays out a shape that is within the limits.
 func NewLayout(s Shape) *Layout {
-	l := &Layout{Shape: s, OutBytes: 2 * s.Hidden}
-	switch s.Format {
-	case Plain:
-		l.PayloadBytes, l.ScaleBytes = 2*s.Hidden, 0
-	case FP8, FP8Pow2:
-		l.PayloadBytes, l.ScaleBytes = s.Hidden, RoundUp(s.Hidden, Block)/Block*4
+	l := &Layout{Shape: s, RecordWords: 1 + s.TopK}
+	if s.Local {
+		l.RecordWords += s.TopK
 	}
-	l.ScalesAt = RoundUp(l.PayloadBytes, 16)
-	l.RowStride = RoundUp(l.ScalesAt+l.ScaleBytes, 64)
-
-	l.sizeRows()
-	l.layOutShared()
+	l.describeRows()
+	l.sizeIn()
+	l.layOutWindow()
+	l.layOutInbox()
 	l.layOutPrivate()
 	return l
 }
 
-func (l *Layout) sizeRows() {
-	tokens := l.Ranks * l.MaxTokens
+func (l *Layout) describeRows() {
+	l.Output = Row{PayloadBytes: 2 * l.Hidden, ScalesAt: 2 * l.Hidden, Stride: 2 * l.Hidden}
+	l.Returned = l.Output
+
+	row := &l.Dispatched
+	switch l.Format {
+	case Plain:
+		row.PayloadBytes = l.Output.PayloadBytes
+	case FP8, FP8Pow2:
+		row.PayloadBytes, row.ScaleBytes = l.Hidden, 4*DivideUp(l.Hidden, Block)
+	case Opaque:
+		row.PayloadBytes, row.ScaleBytes = l.OpaqueBytes, l.OpaqueScaleBytes
+	}
+	row.ScalesAt = RoundUp(row.PayloadBytes, 16)
+	row.Stride = RoundUp(row.ScalesAt+row.ScaleBytes, 64)
+}
+
+func (l *Layout) sizeIn() {
+	tokens, scaleBytes := l.Ranks*l.MaxTokens, l.Dispatched.ScaleBytes
 	if l.Batched {
 		l.Capacity, l.SlabRows = l.MaxLocal*tokens, tokens
 	} else {
@@ -108,62 +140,82 @@ func (l *Layout) sizeRows() {
 		l.SlabRows = l.Capacity
 	}
 
-	if l.ScaleBytes%4 == 0 {
-		l.ScaleWords = l.ScaleBytes / 4
+	if scaleBytes%4 == 0 {
+		l.ScaleWords = scaleBytes / 4
 	}
 	if l.Scales == ScaleUE8M0 {
-		l.ScaleWords = RoundUp(l.ScaleWords, 4) / 4
+		l.ScaleWords = DivideUp(l.ScaleWords, 4)
 	}
 	if l.Scales == ScaleRows {
-		l.ScaleRowStride, l.ScaleColumnStride = l.ScaleBytes, 4
-		l.ScaleSlabStride = l.SlabRows * l.ScaleBytes
+		l.ScaleRowStride, l.ScaleColumnStride = scaleBytes, 4
+		l.ScaleSlabStride = l.SlabRows * scaleBytes
 	} else {
 		l.ScaleRowStride, l.ScaleColumnStride = 4, RoundUp(4*l.SlabRows, 16)
 		l.ScaleSlabStride = l.ScaleWords * l.ScaleColumnStride
 	}
 }
 
-func (l *Layout) layOutShared() {
-	slots := l.MaxTokens * l.TopK
-	l.RoutesAt = HeaderBytes
-	l.WeightsAt = RoundUp(l.RoutesAt+4*slots, 64)
-	l.RowsAt = RoundUp(l.WeightsAt+4*slots, sectionAlign)
-	outboxBytes := l.RowsAt + l.MaxTokens*l.RowStride
-
+func (l *Layout) layOutWindow() {
 	partialRows := 0
-	l.inbox.ReturnRows = slots
 	if l.Local {
-		partialRows, l.inbox.ReturnRows = l.Ranks*l.MaxTokens, l.MaxTokens
+		partialRows = l.Ranks * l.MaxTokens
 	}
+	var window Cursor
+	for a := range l.Areas {
+		l.Area[a].Outbox = window.Take(l.MaxTokens * l.Dispatched.Stride)
+		l.Area[a].Partials = window.Take(partialRows * l.Returned.Stride)
+	}
+	for a := range l.Areas {
+		l.Area[a].Out = window.Take(l.Capacity * l.Output.Stride)
+	}
+	l.WindowBytes = int(window)
+}
 
-	var window, inbox Cursor
-	window.Take(l.Ranks * LineBytes)
+// layOutInbox leaves room for all experts on one rank, so that every rank's inboxes are alike.
+func (l *Layout) layOutInbox() {
+	var inbox Cursor
 	inbox.Take(LineBytes)
 	for a := range l.Areas {
-		l.Area[a].Outbox = window.Take(outboxBytes)
-		l.Area[a].SlotRows = window.Take(4 * l.Ranks * slots)
-		l.Area[a].Partials = window.Take(partialRows * l.OutBytes)
-		l.inbox.Outbox[a] = inbox.Take(outboxBytes)
-		l.inbox.Returns[a] = inbox.Take(l.inbox.ReturnRows * l.OutBytes)
+		area := &l.Area[a]
+		area.Header = inbox.Take(HeaderBytes + 4*l.Experts)
+		area.SentCounts = area.Header + HeaderBytes
+		area.Records = inbox.Take(4 * l.MaxTokens * l.RecordWords)
+		area.Reply = inbox.Take(ReplyBytes + RunBytes*l.Experts)
+		area.Runs = area.Reply + ReplyBytes
+	}
+	l.InboxBytes, l.PoolBytes = int(inbox), (l.Ranks-1)*int(inbox)
+
+	l.copies.ReturnRows = l.MaxTokens * l.TopK
+	if l.Local {
+		l.copies.ReturnRows = l.MaxTokens
 	}
 	for a := range l.Areas {
-		l.Area[a].Out = window.Take(l.Capacity * l.OutBytes)
+		l.copies.Outbox[a] = inbox.Take(l.MaxTokens * l.Dispatched.Stride)
+		l.copies.Returns[a] = inbox.Take(l.copies.ReturnRows * l.Returned.Stride)
 	}
-	l.WindowBytes, l.InboxBytes = int(window), int(inbox)
+	l.CopyInboxBytes = int(inbox)
 }
 
 func (l *Layout) layOutPrivate() {
 	var private Cursor
+	l.OwnInbox = private.Take(l.InboxBytes)
 	for a := range l.Areas {
 		area := &l.Area[a]
 		area.Counts = private.Take(4 * l.MaxLocal)
 		area.Offsets = private.Take(4 * (l.MaxLocal + 1))
+		area.Slots = private.Take(SlotBytes * l.MaxTokens * l.TopK)
+		area.Table = private.Take(4 * l.TableWords())
+		area.SlotRows = private.Take(4 * l.Ranks * l.MaxTokens * l.TopK)
 		area.Sources = private.Take(8 * l.Capacity)
 		area.Scales = private.Take(l.Capacity / l.SlabRows * l.ScaleSlabStride)
-		area.In = private.Take(l.Capacity * l.PayloadBytes)
+		area.In = private.Take(l.Capacity * l.Dispatched.PayloadBytes)
 	}
 	l.PrivateBytes = int(private)
 }
+
+// TableWords is the size of the table in which a receiver adds up its sources' counts. It has a column for
+// each local expert, and a row for each source and two more. One word follows.
+func (l *Layout) TableWords() int { return (l.Ranks+2)*l.MaxLocal + 1 }
 
 // WithMaxLocal returns the layout of a peer that differs only in how many experts it can hold.
 func (l *Layout) WithMaxLocal(experts int) *Layout {
@@ -172,21 +224,13 @@ func (l *Layout) WithMaxLocal(experts int) *Layout {
 	return NewLayout(s)
 }
 
-// LineAt is the offset of the window's line for a rank.
-func LineAt(rank int) int { return rank * LineBytes }
-
-// SlotRowsAt is the offset of a source's slot rows.
-func (l *Layout) SlotRowsAt(area, source int) int {
-	return l.Area[area].SlotRows + 4*source*l.MaxTokens*l.TopK
-}
+// RecordAt is the offset of a record in an inbox.
+func (l *Layout) RecordAt(area, record int) int { return l.Area[area].Records + 4*record*l.RecordWords }
 
 // PartialsAt is the offset of a source's partial sums.
 func (l *Layout) PartialsAt(area, source int) int {
-	return l.Area[area].Partials + source*l.MaxTokens*l.OutBytes
+	return l.Area[area].Partials + source*l.MaxTokens*l.Returned.Stride
 }
-
-// RowAt is the offset of a token's row within an outbox.
-func (l *Layout) RowAt(token int) int { return l.RowsAt + token*l.RowStride }
 
 // ScaleAt is the offset of a received row's first scale within the scales.
 func (l *Layout) ScaleAt(row int) int {
@@ -195,9 +239,9 @@ func (l *Layout) ScaleAt(row int) int {
 
 // WindowView is what a reader that maps this window sees.
 func (l *Layout) WindowView(reader int) View {
-	v := View{Line: LineAt(reader), ReturnRows: l.Capacity, Indexed: !l.Local}
+	v := View{ReturnRows: l.Capacity}
 	for a := range l.Areas {
-		v.Outbox[a], v.Returns[a], v.SlotRows[a] = l.Area[a].Outbox, l.Area[a].Out, l.SlotRowsAt(a, reader)
+		v.Outbox[a], v.Returns[a] = l.Area[a].Outbox, l.Area[a].Out
 		if l.Local {
 			v.Returns[a], v.ReturnRows = l.PartialsAt(a, reader), l.MaxTokens
 		}
@@ -205,5 +249,5 @@ func (l *Layout) WindowView(reader int) View {
 	return v
 }
 
-// InboxView is what the holder of an inbox sees.
-func (l *Layout) InboxView() *View { return &l.inbox }
+// CopyView is what a reader that is sent copies sees in its inbox.
+func (l *Layout) CopyView() *View { return &l.copies }

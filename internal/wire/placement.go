@@ -14,6 +14,7 @@ type Placement struct {
 	Replicas []Route  // of each expert in rank order
 	Local    []int    // this rank's experts in order
 	Held     []int    // how many experts each rank holds
+	Before   []int    // how many the ranks before each hold together
 }
 
 // NewPlacement checks a table that lists the ranks of each expert, and prepares it for one rank.
@@ -41,6 +42,10 @@ func NewPlacement(table [][]int, experts, ranks, rank int) (*Placement, error) {
 			}
 		}
 		p.Starts = append(p.Starts, uint32(len(p.Replicas)))
+	}
+	p.Before = make([]int, ranks)
+	for r := 1; r < ranks; r++ {
+		p.Before[r] = p.Before[r-1] + p.Held[r-1]
 	}
 	hash := fnv.New64a()
 	_ = binary.Write(hash, binary.LittleEndian, p.Starts) // a hash takes every write

@@ -3,7 +3,7 @@
 package wire
 
 // Version changes with any change that ranks of one group could not overlook.
-const Version = 1
+const Version = 2
 
 // Limits of a shape.
 const (
@@ -46,10 +46,12 @@ type Shape struct {
 	MaxLocal int // experts on this rank
 	Areas    int // steps in flight
 
-	Format                   Format
-	PayloadBytes, ScaleBytes int  // of one token; given for Opaque, derived otherwise
-	F16                      bool // 16-bit values are F16, not BF16
-	Local                    bool // the local combine
+	Format                        Format
+	OpaqueBytes, OpaqueScaleBytes int  // of one token, for Opaque
+	F16                           bool // 16-bit values are F16, not BF16
+	Local                         bool // the local combine
+
+	PreferLocal bool // a token goes to a replica on its own rank if there is one
 
 	Batched   bool
 	Alignment int

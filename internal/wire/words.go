@@ -5,18 +5,19 @@ import (
 	"unsafe"
 )
 
-// Line holds what one rank tells one peer. Only the teller writes it.
+// Line starts an inbox, and holds the signals of the peer that writes there.
 //
-// The lease is the pair's session for as long as the teller waits for the peer before it overwrites
-// anything. A reader that finds the lease unchanged after reading has therefore read the right step.
+// A rank holds a lease on a peer's rows for as long as that peer waits for it before it overwrites them.
+// The peer ends the lease by setting the word Revoked, so a reader that finds 0 there after reading has
+// read the right step.
 //
 // A signal is the session in the high half, then a count of the pair's uses of that word, then the
 // Withheld bit. Both ranks count alike, so each waits for the value that it has just sent.
 type Line [LineBytes / 8]atomic.Uint64
 
-// The words of a line. All but the lease come in twos: by area, or for barriers by turns.
+// The words of a line. All but the first come in twos: by area, or for barriers by turns.
 const (
-	Lease    = 0
+	Revoked  = 0
 	Dispatch = 1
 	Combine  = 3
 	Barrier  = 5
@@ -34,44 +35,68 @@ func NextSignal(last uint64) uint64 { return last>>32<<32 | uint64(uint32(last)&
 // SameSignal reports whether two signals have one session and count.
 func SameSignal(a, b uint64) bool { return a|Withheld == b|Withheld }
 
-// HeaderBytes is the room for a Header at the start of an outbox.
-const HeaderBytes = 32
+// The room for each of the structures below.
+const (
+	HeaderBytes = 32
+	ReplyBytes  = 8
+	RunBytes    = 8
+	SlotBytes   = 16
+)
 
-// Header describes a dispatch. Ranks pair up only if tag and placement are equal.
+// Header describes a dispatch to one rank. Ranks pair up only if tag and placement are equal.
 type Header struct {
-	Tokens    uint32
-	_         uint32
-	Tag       uint64
-	Placement uint64
+	Records, Experts uint32 // how many records and counts follow
+	Tag, Placement   uint64
 }
 
-// Route says where a slot goes: a rank, the first of the token's slots that names the same expert,
-// and the expert's number among that rank's. A negative route is an empty slot.
-type Route int32
+// Reply answers a Header, with as many runs as Experts says.
+type Reply struct{ Records, Experts uint32 }
 
-// The positions of a route's fields.
-const (
-	RouteRankShift = 21
-	RouteSlotShift = 15
-)
+// Run is the consecutive rows in which one expert has the outputs for one source.
+type Run struct{ First, Rows uint32 }
+
+// Slot is what a rank keeps of one of its own slots between dispatch and combine.
+type Slot struct {
+	Route Route
+	// Index is the slot's position in the exact combine, and its record's number in the local one.
+	Index  uint32
+	Weight float32
+	_      uint32
+}
+
+// PairShift is the position of the first of the two numbers in a Route or a Target.
+const PairShift = 16
+
+// Route names a replica: a rank, and the expert's number among that rank's.
+type Route int32
 
 // NoRoute is an empty slot.
 const NoRoute Route = -1
 
-// NewRoute returns a route with a first slot of 0.
-func NewRoute(rank, localExpert int) Route { return Route(rank<<RouteRankShift | localExpert) }
+// NewRoute returns a route.
+func NewRoute(rank, localExpert int) Route { return Route(rank<<PairShift | localExpert) }
 
-// WithSlot fills in the first slot of a route from NewRoute.
-func (r Route) WithSlot(slot int) Route { return r | Route(slot<<RouteSlotShift) }
-
-// Rank is -1 or less for an empty slot.
-func (r Route) Rank() int { return int(r >> RouteRankShift) }
-
-// Slot is the first slot with this expert, the only one that is delivered.
-func (r Route) Slot() int { return int(r >> RouteSlotShift & (MaxTopK - 1)) }
+// Rank is -1 for an empty slot.
+func (r Route) Rank() int { return int(r >> PairShift) }
 
 // Expert is the expert's number on its rank.
-func (r Route) Expert() int { return int(r & (1<<RouteSlotShift - 1)) }
+func (r Route) Expert() int { return int(uint16(r)) }
+
+// Target tells a receiver where a slot's row goes: a local expert, and the token's position among those
+// that its source sends to that expert. Slots that repeat an expert have the same target.
+type Target uint32
+
+// NoTarget is a slot that is empty or goes to another rank.
+const NoTarget = ^Target(0)
+
+// NewTarget returns a target.
+func NewTarget(localExpert, position int) Target { return Target(localExpert<<PairShift | position) }
+
+// Expert is the expert's number on the receiver.
+func (t Target) Expert() int { return int(t >> PairShift) }
+
+// Position counts from 0.
+func (t Target) Position() int { return int(uint16(t)) }
 
 // Slice views n values at an offset of memory. Like any slicing, it panics if they do not fit.
 func Slice[T any](memory []byte, at, n int) []T {

@@ -21,33 +21,16 @@ func (Device) String() string { return "cpu (" + ISA() + ")" }
 
 // NewEngine is called by package ep.
 func (Device) NewEngine(setup device.Setup) (device.Engine, error) {
-	l := setup.Layout
-	private, err := hostmem.Alloc(l.PrivateBytes)
+	private, err := hostmem.Alloc(setup.Layout.PrivateBytes)
 	if err != nil {
 		return nil, err
 	}
-	e := &engine{
-		Layout: l, rank: setup.Rank, window: setup.Window, private: private,
-		cursors: make([]int32, l.MaxLocal), tally: make([]int32, l.MaxLocal),
-	}
-	if l.Batched { // every row is in view, not only those of the step
-		for area := range l.Areas {
-			blank(e.sources(area))
-		}
-	}
-	return e, nil
+	return &engine{experts: setup.Layout.Experts, window: setup.Window, private: private}, nil
 }
 
 type engine struct {
-	*wire.Layout
-	rank            int
+	experts         int
 	window, private []byte
-
-	// Scratch space, so that a step allocates nothing.
-	tally, cursors []int32
-	targets        [wire.MaxTopK]*byte
-	terms          [wire.MaxTopK + 1]*uint16
-	weights        [wire.MaxTopK + 1]float32
 }
 
 func (e *engine) Window() device.Memory  { return device.Memory{Host: e.window} }
@@ -62,32 +45,34 @@ func (e *engine) Check(m device.Memory, _ int) error {
 
 func (e *engine) Place(p *device.Placement, table *wire.Placement, _ uintptr) error {
 	if p.Placement == nil {
-		p.Rows.Host = make([]byte, 8*e.Experts)
+		p.Rows.Host = make([]byte, 8*e.experts)
 	}
 	p.Placement = table
 	return nil
 }
 
 func (e *engine) ExpertRows(counters device.Memory) ([]uint64, error) {
-	rows := make([]uint64, e.Experts)
+	rows := make([]uint64, e.experts)
 	for expert := range rows {
 		rows[expert] = wire.At[atomic.Uint64](counters.Host, 8*expert).Load()
 	}
 	return rows, nil
 }
 
+func (e *engine) Retire() {}
+
 func (e *engine) Close() error {
 	hostmem.Free(e.private)
 	return nil
 }
 
-func (e *engine) slotRows(area, source, tokens int) []int32 {
-	return wire.Slice[int32](e.window, e.SlotRowsAt(area, source), tokens*e.TopK)
+func (*engine) Quantize(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
+	quantizeRow(codes, scales, row, f16, pow2)
 }
 
-// outbox returns a rank's routes and weights for its first tokens.
-func (e *engine) outbox(s *device.HostStep, rank, tokens int) ([]wire.Route, []float32) {
-	from := &s.Ranks[rank]
-	at, slots := from.View.Outbox[s.Area], tokens*e.TopK
-	return wire.Slice[wire.Route](from.Memory, at+e.RoutesAt, slots), wire.Slice[float32](from.Memory, at+e.WeightsAt, slots)
+func (*engine) Scatter(to []*byte, row []byte, stream bool) { scatterRow(to, row, stream) }
+func (*engine) FenceStreams()                               { fenceStreams() }
+
+func (*engine) Sum(to []uint16, rows []*uint16, weights []float32, f16 bool) {
+	sumRows(to, rows, weights, f16)
 }

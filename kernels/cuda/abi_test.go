@@ -13,12 +13,17 @@ import (
 
 func TestKernelsShareTheWireConstants(t *testing.T) {
 	assert.Equal(t, [...]int{
-		wire.MaxAreas, wire.MaxRanks, wire.MaxTopK, wire.Block, wire.RouteRankShift, wire.RouteSlotShift,
-		wire.Lease, wire.Dispatch, wire.Combine, int(dtype.I16), int(dtype.I32), int(dtype.I64), int(dtype.U32),
+		wire.MaxAreas, wire.MaxRanks, wire.MaxTopK, wire.Block, wire.PairShift,
+		wire.Revoked, wire.Dispatch, wire.Combine, int(dtype.I16), int(dtype.I32), int(dtype.I64), int(dtype.U32),
 		int(wire.Plain), int(wire.FP8), int(wire.FP8Pow2), int(wire.Opaque),
 		int(wire.ScaleRows), int(wire.ScaleColumns), int(wire.ScaleUE8M0),
 		int(device.FaultGone), int(device.FaultTag), int(device.FaultPlacement), int(device.FaultCorrupt), int(device.FaultRevoked),
+		device.PackBytes, device.CopyBytes, device.SumBytes, device.ThreadSlots, device.MaxChunkTokens,
+		device.SharedTableWords, device.SharedRanks,
 	}, sharedConstants)
-	assert.Equal(t, sizeOf[wire.Header](), sizeOf[outboxHeader]())
-	assert.Equal(t, unsafe.Offsetof(wire.Header{}.Tag), unsafe.Offsetof(outboxHeader{}.tag))
+	assert.Equal(t, []int{wire.SlotBytes, wire.SlotBytes}, []int{sizeOf[wire.Slot](), sizeOf[wireSlot]()})
+	assert.Equal(t, []int{wire.RunBytes, wire.RunBytes}, []int{sizeOf[wire.Run](), sizeOf[wireRun]()})
+	assert.Equal(t, unsafe.Offsetof(wire.Slot{}.Weight), unsafe.Offsetof(wireSlot{}.weight))
+	assert.Equal(t, sizeOf[wire.Header](), sizeOf[wireHeader]())
+	assert.Equal(t, unsafe.Offsetof(wire.Header{}.Tag), unsafe.Offsetof(wireHeader{}.tag))
 }

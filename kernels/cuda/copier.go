@@ -23,7 +23,7 @@ func (d *Device) NewCopier(staging []byte) (device.Copier, error) {
 	if err := d.countGroup(1); err != nil {
 		return nil, err
 	}
-	stream, err := d.context.CreateStream()
+	stream, err := d.newStream()
 	if err != nil {
 		return nil, errors.Join(err, d.countGroup(-1))
 	}

@@ -7,6 +7,7 @@
 //
 // A kernel that waits for a peer holds up whatever synchronises its GPU, such as freeing memory. So ranks
 // that share both a process and a GPU need a stream each, and must not allocate or free while others step.
+// A stream that comes from elsewhere should have finished some work before a step uses it: see [Device.NewStream].
 package cuda
 
 import (
@@ -14,6 +15,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
@@ -44,20 +46,29 @@ func (w Window) String() string {
 type Config struct {
 	Window Window
 	// Multiprocessors is the most that any one of our kernels occupies, so that the caller's own can run
-	// beside it. 0 means all. Whatever the budget, a kernel that waits for peers occupies one.
+	// beside it. 0 means all. With a budget, a kernel that waits for peers occupies one. Without, it leaves
+	// an eighth of them free.
 	Multiprocessors int
+	// Phased promises that ranks which share this GPU take each half of a step in turn, so that no kernel ever
+	// waits. They then run the kernels of ranks that have a GPU each, which is how one GPU can time those.
+	Phased bool
 }
 
 // Device is one GPU. It is safe for concurrent use, and several groups may share it.
 type Device struct {
-	config  Config
-	context *launcher.Context
-	module  *launcher.Module
-	kernels [kernelCount]kernel
+	config   Config
+	context  *launcher.Context
+	module   *launcher.Module
+	kernels  [device.KernelCount]*launcher.Function
+	geometry device.Geometry
+	scratch  uintptr // a word that new streams write to
 
-	mu     sync.Mutex
-	groups int
-	closed bool
+	mu       sync.Mutex
+	groups   int
+	closed   bool
+	retired  map[*engine]bool // closed groups whose memory is kept for an open step
+	captures []*capture       // that Capture has begun and not ended
+	spent    []*replays       // of closed graphs, which a next step may still wait for
 }
 
 func loadDriver() (*launcher.Driver, error) {
@@ -87,9 +98,12 @@ func Open(ordinal int, config Config) (*Device, error) {
 	if err != nil {
 		return nil, wrap(err)
 	}
-	d := &Device{config: config, context: context.Relaxed()}
+	d := &Device{config: config, context: context.Relaxed(), retired: map[*engine]bool{}}
 	if err = d.checkConfig(); err == nil {
 		err = d.loadKernels()
+	}
+	if err == nil {
+		d.scratch, err = d.context.Alloc(scratchBytes)
 	}
 	if err != nil {
 		d.Close()
@@ -134,17 +148,31 @@ func (d *Device) Ordinal() int { return d.context.Ordinal }
 func (d *Device) Window() Window { return d.config.Window }
 
 // Close unloads the kernels, and is refused while a group or an endpoint is open on the device.
-// Calling it again does nothing.
+// It frees the memory of any step that was still open when its group closed. Calling it again does nothing.
 func (d *Device) Close() (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.groups > 0 {
 		return fmt.Errorf("cuda: %v still has %d groups or endpoints open: close them first", d, d.groups)
 	}
-	if d.module != nil && !d.closed {
-		err = d.module.Unload()
+	if d.closed {
+		return nil
 	}
 	d.closed = true
+	for e := range d.retired {
+		err = errors.Join(err, e.Finish(), e.release())
+	}
+	clear(d.retired)
+	for _, r := range d.spent {
+		err = errors.Join(err, d.context.DestroyEvent(r.done))
+	}
+	d.spent = nil
+	if d.scratch != 0 {
+		err = errors.Join(err, d.context.Free(d.scratch))
+	}
+	if d.module != nil {
+		err = errors.Join(err, d.module.Unload())
+	}
 	return wrap(errors.Join(err, d.context.Close()))
 }
 

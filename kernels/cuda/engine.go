@@ -23,20 +23,25 @@ type engine struct {
 	hostWindow []byte
 	window     uintptr
 	mirror     device.Attachment // hostWindow pinned, once a peer needs that of a device window
-	reads      []u32             // by rank
+	mirrored   []bool            // by rank: whether it does
 	shared     []byte            // how a peer imports a device window
 
 	private uintptr // In, then the state
 	state   stateLayout
 	status  *statusBlock
 	args    [wire.MaxAreas]kernelArgs
+
+	geometry device.Geometry
+	order    [wire.MaxAreas]areaOrder
+	discard  func(area int, serial uint64)
+	retired  bool // under the device's lock
 }
 
 // stateLayout places what only kernels need, after the private memory.
 type stateLayout struct {
 	group, peers, waited int
-	area                 [wire.MaxAreas]struct{ state, firstToken, usable, blanks, cursors int }
-	end                  int
+	area                 [wire.MaxAreas]struct{ state, carries, firstRecord, inboxes, origins int }
+	zeroed, end          int // what lies before zeroed starts as 0
 }
 
 func layOutState(l *wire.Layout) (s stateLayout) {
@@ -45,8 +50,12 @@ func layOutState(l *wire.Layout) (s stateLayout) {
 	s.waited = at.Take(8 * l.Ranks)
 	for i := range l.Areas {
 		a := &s.area[i]
-		a.state, a.firstToken, a.usable = at.Take(sizeOf[areaState]()), at.Take(4*(l.Ranks+1)), at.Take(4*l.Ranks)
-		a.blanks, a.cursors = at.Take(8*(l.MaxLocal+1)), at.Take(4*l.MaxLocal*cursorRows)
+		a.state, a.carries = at.Take(sizeOf[areaState]()), at.Take(4*(l.Ranks+l.MaxReplicas()))
+	}
+	s.zeroed = int(at)
+	for i := range l.Areas {
+		a := &s.area[i]
+		a.firstRecord, a.inboxes, a.origins = at.Take(4*(l.Ranks+1)), at.Take(8*l.Ranks), at.Take(8*l.Ranks*l.MaxTokens)
 	}
 	s.end = int(at)
 	return s
@@ -62,10 +71,10 @@ func (d *Device) NewEngine(setup device.Setup) (device.Engine, error) {
 	}
 	e := &engine{
 		Layout: setup.Layout, device: d, context: d.context, rank: setup.Rank, hostWindow: setup.Window,
-		reads: make([]u32, setup.Layout.Ranks), state: layOutState(setup.Layout),
+		mirrored: make([]bool, setup.Layout.Ranks), state: layOutState(setup.Layout),
+		geometry: d.geometry, discard: setup.Discard,
 	}
-	e.onClose(func() error { return d.countGroup(-1) })
-	for _, stage := range []func() error{e.checkRoom, e.allocate, e.allocateWindow, e.initialize} {
+	for _, stage := range []func() error{e.checkRoom, e.allocate, e.allocateWindow, e.createEvents, e.initialize} {
 		if err := stage(); err != nil {
 			return nil, errors.Join(err, e.Close())
 		}
@@ -75,7 +84,36 @@ func (d *Device) NewEngine(setup device.Setup) (device.Engine, error) {
 
 func (e *engine) onClose(undo func() error) { e.undo = append(e.undo, undo) }
 
-func (e *engine) Close() (err error) {
+// Retire lets the device close, since the caller may never end its step.
+func (e *engine) Retire() {
+	d := e.device
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.groups--
+	d.retired[e], e.retired = true, true
+}
+
+func (e *engine) Close() error {
+	d := e.device
+	d.mu.Lock()
+	retired, kept := e.retired, d.retired[e]
+	if kept {
+		delete(d.retired, e)
+		d.groups++
+	}
+	d.mu.Unlock()
+
+	var err error
+	switch {
+	case kept: // the caller's kernels may have been enqueued since
+		err = e.Finish()
+	case retired: // the device has closed, and freed it all
+		return nil
+	}
+	return errors.Join(err, e.release(), d.countGroup(-1))
+}
+
+func (e *engine) release() (err error) {
 	for _, undo := range slices.Backward(e.undo) {
 		err = errors.Join(err, undo())
 	}
@@ -87,7 +125,7 @@ func (e *engine) hasDeviceWindow() bool { return e.device.config.Window == Devic
 func (e *engine) checkRoom() error {
 	need := e.state.end
 	if e.hasDeviceWindow() {
-		need += e.WindowBytes
+		need += e.WindowBytes + e.PoolBytes
 	}
 	free, _, err := e.context.Memory()
 	if err == nil && need > free {
@@ -106,7 +144,7 @@ func (e *engine) alloc(bytes int) (uintptr, error) {
 }
 
 func (e *engine) allocate() (err error) {
-	if e.stream, err = e.context.CreateStream(); err != nil {
+	if e.stream, err = e.device.newStream(); err != nil {
 		return err
 	}
 	e.onClose(func() error { return e.context.DestroyStream(e.stream) })
@@ -131,26 +169,33 @@ func (e *engine) allocateWindow() (err error) {
 		e.onClose(func() error { pinned.Close(); return nil })
 		return nil
 	case e.Ranks > 1 && e.context.CanShare:
-		err = e.shareWindow()
-	default:
-		e.window, err = e.alloc(e.WindowBytes)
+		window, err := e.share(e.WindowBytes)
+		if err != nil {
+			return err
+		}
+		e.window, e.shared = window.Address(), window.Descriptor()
+		e.onClose(func() error { window.Close(); return nil })
+		return nil
 	}
-	if err != nil {
-		return err
-	}
-	return e.context.Memset(e.window, 0, wire.LineAt(e.Ranks), e.stream)
+	e.window, err = e.alloc(e.WindowBytes)
+	return err
 }
 
 func (e *engine) initialize() error {
-	err := e.context.Memset(e.private+uintptr(e.state.group), 0, e.state.end-e.state.group, e.stream)
+	err := e.context.Memset(e.private+uintptr(e.state.group), 0, e.state.zeroed-e.state.group, e.stream)
 	for i := range e.Areas {
 		e.args[i] = e.areaArgs(i)
 		err = errors.Join(err,
 			e.context.Memset(uintptr(e.args[i].counts), 0, 4*e.MaxLocal, e.stream),
 			e.context.Memset(uintptr(e.args[i].sources), 0xff, 8*e.Capacity, e.stream))
 	}
-	self := e.peerEntry(device.Peer{Session: 1, Base: e.window, View: e.WindowView(e.rank)})
+	inbox := e.private + uintptr(e.OwnInbox)
+	self := e.peerEntry(device.Peer{Session: 1, Inbox: inbox, TheirInbox: inbox, Rows: e.window, View: e.WindowView(e.rank)})
 	return errors.Join(err, e.write(e.peerAt(e.rank), bytesOf(self)), e.SetProgress(device.Progress{}))
+}
+
+func formatOf(r wire.Row) rowFormat {
+	return rowFormat{payload_bytes: u32(r.PayloadBytes), scale_bytes: u32(r.ScaleBytes), scales_at: u32(r.ScalesAt), stride: u32(r.Stride)}
 }
 
 func (e *engine) areaArgs(i int) kernelArgs {
@@ -158,24 +203,26 @@ func (e *engine) areaArgs(i int) kernelArgs {
 	private := func(offset int) u64 { return u64(e.private) + u64(offset) }
 	area, state := &e.Area[i], &e.state.area[i]
 	return kernelArgs{
-		window: window(0), group: private(e.state.group), peers: private(e.state.peers),
+		group: private(e.state.group), peers: private(e.state.peers), waited_ns: private(e.state.waited),
 		status: u64(e.status.address), peer_status: u64(e.status.peersAddress), lost_tokens: u64(e.status.lostAddress),
-		waited_ns: private(e.state.waited),
 
 		rank: u32(e.rank), ranks: u32(e.Ranks), experts: u32(e.Experts), max_local: u32(e.MaxLocal),
-		topk: u32(e.TopK), max_tokens: u32(e.MaxTokens), hidden: u32(e.Hidden),
-		format: u32(e.Format), f16: flag(e.F16), local: flag(e.Local), batched: flag(e.Batched), alignment: u32(e.Alignment),
-		routes_at: u32(e.RoutesAt), weights_at: u32(e.WeightsAt), rows_at: u32(e.RowsAt),
-		row_stride: u32(e.RowStride), payload_bytes: u32(e.PayloadBytes), scales_at: u32(e.ScalesAt), scale_bytes: u32(e.ScaleBytes),
+		topk: u32(e.TopK), max_tokens: u32(e.MaxTokens), record_words: u32(e.RecordWords),
+		format: u32(e.Format), f16: flag(e.F16), local: flag(e.Local), prefer_local: flag(e.PreferLocal),
+		batched: flag(e.Batched), alignment: u32(e.Alignment),
+		dispatched: formatOf(e.Dispatched), output: formatOf(e.Output), returned: formatOf(e.Returned),
 		capacity: u32(e.Capacity), slab_rows: u32(e.SlabRows), scale_order: u32(e.Scales), scale_words: u32(e.ScaleWords),
 		scale_row_stride: u32(e.ScaleRowStride), scale_column_stride: u64(e.ScaleColumnStride), scale_slab_stride: u64(e.ScaleSlabStride),
 
 		area:   u32(i),
-		outbox: window(area.Outbox), slot_rows: window(area.SlotRows), partials: window(area.Partials), out: window(area.Out),
+		outbox: window(area.Outbox), partials: window(area.Partials), out: window(area.Out),
 		in: private(area.In), in_scales: private(area.Scales), sources: private(area.Sources),
 		counts: private(area.Counts), offsets: private(area.Offsets),
-		state: private(state.state), first_token: private(state.firstToken), usable: private(state.usable),
-		blanks: private(state.blanks), cursors: private(state.cursors),
+		slots: private(area.Slots), table: private(area.Table), slot_rows: private(area.SlotRows),
+		state: private(state.state), carries: private(state.carries), first_record: private(state.firstRecord),
+		inboxes: private(state.inboxes), origins: private(state.origins),
+		header_at: u32(area.Header), counts_at: u32(area.SentCounts), records_at: u32(area.Records),
+		reply_at: u32(area.Reply), runs_at: u32(area.Runs),
 	}
 }
 

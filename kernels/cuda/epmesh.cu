@@ -3,6 +3,5 @@
 
 #include "combine_receive.cu"
 #include "combine_send.cu"
-#include "dispatch_plan.cu"
 #include "dispatch_receive.cu"
 #include "dispatch_send.cu"

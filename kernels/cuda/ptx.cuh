@@ -1,4 +1,4 @@
-// Inline PTX: ordered memory accesses, the clock, and number conversions.
+// Inline PTX: ordered memory accesses, chained launches, the clock, and number conversions.
 #pragma once
 
 #include <stdint.h>
@@ -39,6 +39,32 @@ EPM_INLINE uint64_t load_acquire(uint64_t address) {
 
 EPM_INLINE void store_release(uint64_t address, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// Increments a counter, which wraps to 0 after most, and returns what it held. It releases and acquires.
+EPM_INLINE uint32_t count_arrival(uint64_t address, uint32_t most) {
+  uint32_t old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(old)
+               : "l"(address), "r"(most)
+               : "memory");
+  return old;
+}
+
+// With programmatic dependent launch a kernel starts before the one ahead of it on the stream has ended.
+// Every kernel calls this first, before it touches memory.
+EPM_INLINE void wait_for_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel takes up multiprocessors from here on, so a kernel that waits for peers calls this
+// afterwards.
+EPM_INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 EPM_INLINE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

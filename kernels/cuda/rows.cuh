@@ -14,11 +14,12 @@ EPM_INLINE uint32_t grid_warp() { return blockIdx.x * (blockDim.x / 32) + thread
 EPM_INLINE uint32_t grid_warps() { return gridDim.x * (blockDim.x / 32); }
 EPM_INLINE uint32_t divide_up(uint32_t n, uint32_t by) { return (n + by - 1) / by; }
 
-// Calls work(token, piece) for this warp's share of all pieces of all tokens.
+// Calls work(token, piece) for this warp's share of all pieces of all tokens. The first blocks may be exempt.
 template <typename Work>
-EPM_INLINE void for_each_piece(uint32_t tokens, uint32_t pieces, Work work) {
-  const uint32_t token_step = grid_warps() / pieces, piece_step = grid_warps() % pieces;
-  uint32_t token = grid_warp() / pieces, piece = grid_warp() % pieces;
+EPM_INLINE void for_each_piece(uint32_t tokens, uint32_t pieces, uint32_t exempt_blocks, Work work) {
+  const uint32_t exempt = exempt_blocks * (blockDim.x / 32), warps = grid_warps() - exempt;
+  const uint32_t token_step = warps / pieces, piece_step = warps % pieces;
+  uint32_t token = (grid_warp() - exempt) / pieces, piece = (grid_warp() - exempt) % pieces;
   while (token < tokens) {
     work(token, piece);
     token += token_step, piece += piece_step;
@@ -83,32 +84,35 @@ struct Piece {
   }
 };
 
-// The rows that one received token became here, spread over a warp: two slots a lane.
+// The rows that one received token became here, spread over a warp: two slots a lane, -1 for none.
 struct TokenRows {
   int32_t low, high;
 
-  EPM_INLINE TokenRows(const epm_args& a, uint32_t source, uint32_t token) {
-    const int32_t* rows = at<int32_t>(a.slot_rows) + (source * a.max_tokens + token) * a.topk;
-    low = lane() < a.topk ? rows[lane()] : -1;
-    high = lane() + 32 < a.topk ? rows[lane() + 32] : -1;
+  // The dispatch keeps them for the combine, under the record's number among all that it received.
+  static EPM_INLINE TokenRows load(const epm_args& a, uint32_t record) {
+    const int32_t* rows = at<int32_t>(a.slot_rows) + record * a.topk;
+    return {lane() < a.topk ? rows[lane()] : -1, lane() + 32 < a.topk ? rows[lane() + 32] : -1};
+  }
+
+  EPM_INLINE void keep(const epm_args& a, uint32_t record) const {
+    int32_t* rows = at<int32_t>(a.slot_rows) + record * a.topk;
+    if (lane() < a.topk) rows[lane()] = low;
+    if (lane() + 32 < a.topk) rows[lane() + 32] = high;
   }
 
   EPM_INLINE bool any() const { return __any_sync(kAllLanes, low >= 0 || high >= 0); }
 
-  // The whole warp calls work(row) for each row.
+  // The whole warp calls work(row) once for each row, though slots may repeat one.
   template <typename Work>
   EPM_INLINE void each(Work work) const {
-    uint64_t left = __ballot_sync(kAllLanes, low >= 0) | uint64_t{__ballot_sync(kAllLanes, high >= 0)} << 32;
+    int32_t left_low = low, left_high = high;
 #pragma unroll 1
-    for (; left; left &= left - 1) {
-      const uint32_t slot = __ffsll(left) - 1;
-      work(static_cast<uint64_t>(__shfl_sync(kAllLanes, slot < 32 ? low : high, slot % 32)));
+    for (int32_t row; (row = __reduce_max_sync(kAllLanes, max(left_low, left_high))) >= 0;) {
+      work(static_cast<uint64_t>(row));
+      if (left_low == row) left_low = -1;
+      if (left_high == row) left_high = -1;
     }
   }
 };
-
-EPM_INLINE uint32_t route_rank(int32_t route) { return route >> EPM_ROUTE_RANK_SHIFT; }
-EPM_INLINE uint32_t route_slot(int32_t route) { return route >> EPM_ROUTE_SLOT_SHIFT & (EPM_MAX_TOPK - 1); }
-EPM_INLINE uint32_t route_expert(int32_t route) { return route & ((1 << EPM_ROUTE_SLOT_SHIFT) - 1); }
 
 }  // namespace epm

@@ -2,6 +2,7 @@ package cuda
 
 import (
 	"encoding/json"
+	"errors"
 
 	"golang.org/x/sys/unix"
 
@@ -10,28 +11,52 @@ import (
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
-// sharedWindow tells a peer on this host how to map a device window. Its handle is a file descriptor,
-// and reference-counted, so the memory outlives an owner that is killed while peers read it.
-type sharedWindow struct {
+// sharedHandle tells a peer on this host how to map device memory. The handle is a file descriptor,
+// and reference-counted, so the memory outlives an owner that is killed while peers use it.
+type sharedHandle struct {
 	Ticket fdpass.Ticket
 	Size   int
 }
 
-func (e *engine) shareWindow() error {
-	memory, err := e.context.CreateShared(e.WindowBytes)
+type shared struct {
+	imported
+	server     *fdpass.Server
+	descriptor []byte
+}
+
+func (e *engine) share(bytes int) (*shared, error) {
+	memory, err := e.context.CreateShared(bytes)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	e.window = memory.Address
-	e.onClose(memory.Close)
 	server, err := fdpass.Serve(memory.FD)
 	if err != nil {
-		return err
+		return nil, errors.Join(err, memory.Close())
 	}
-	e.onClose(server.Close)
-	e.shared, err = json.Marshal(sharedWindow{server.Ticket, memory.Size})
-	return err
+	descriptor, _ := json.Marshal(sharedHandle{server.Ticket, memory.Size}) // it always encodes
+	return &shared{imported{memory}, server, descriptor}, nil
 }
+
+func (s *shared) Descriptor() []byte { return s.descriptor }
+
+func (s *shared) Close() {
+	s.server.Close()
+	s.imported.Close()
+}
+
+func (e *engine) AllocShared(bytes int) (device.Shared, error) {
+	s, err := e.share(bytes)
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(e.context.Memset(s.Address(), 0, bytes, e.stream), e.context.SynchronizeStream(e.stream)); err != nil {
+		s.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+func (e *engine) ID() string { return e.context.UUID }
 
 func (e *engine) Share() []byte { return e.shared }
 
@@ -43,16 +68,16 @@ func (i imported) Close()           { _ = i.memory.Close() } // fails only in a 
 // Import leaves it to the driver to say whether this GPU can reach the other, which this process may
 // not even see. If it cannot, the peer mirrors its rows in host memory.
 func (e *engine) Import(descriptor []byte, bytes int) device.Attachment {
-	var window sharedWindow
-	if !e.context.CanShare || json.Unmarshal(descriptor, &window) != nil || window.Size < bytes {
+	var handle sharedHandle
+	if !e.context.CanShare || json.Unmarshal(descriptor, &handle) != nil || handle.Size < bytes {
 		return nil
 	}
-	fd, err := fdpass.Fetch(window.Ticket)
+	fd, err := fdpass.Fetch(handle.Ticket)
 	if err != nil {
 		return nil
 	}
 	defer unix.Close(fd)
-	memory, err := e.context.ImportShared(fd, window.Size)
+	memory, err := e.context.ImportShared(fd, handle.Size)
 	if err != nil {
 		return nil
 	}

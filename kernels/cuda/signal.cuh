@@ -7,6 +7,7 @@
 namespace epm {
 
 EPM_INLINE epm_peer& peer_of(const epm_args& a, uint32_t rank) { return at<epm_peer>(a.peers)[rank]; }
+EPM_INLINE epm_peer_step& step_of(const epm_args& a, uint32_t rank) { return peer_of(a, rank).step[a.area]; }
 EPM_INLINE epm_peer_status& status_of(const epm_args& a, uint32_t rank) {
   return at<epm_peer_status>(a.peer_status)[rank];
 }
@@ -21,24 +22,42 @@ EPM_INLINE bool last_block(const epm_args& a) {
   __shared__ uint32_t last;
   __syncthreads();
   if (threadIdx.x == 0) {
-    fence_device();
-    last = atomicInc(&at<epm_area>(a.state)->blocks_done, gridDim.x - 1) == gridDim.x - 1;
-    fence_device();
+    last = count_arrival(a.state + offsetof(epm_area, blocks_done), gridDim.x - 1) == gridDim.x - 1;
   }
   __syncthreads();
   return last;
 }
 
-// One block signals every active peer. A dispatch signal starts the pair's next count.
-EPM_INLINE void signal_peers(const epm_args& a, uint32_t half) {
+// Whether a peer's rows were taken in this step's dispatch.
+EPM_INLINE bool accepted(const epm_peer_step& step) {
+  return step.dispatch_latch == EPM_ARRIVED && !step.rejected;
+}
+
+// One block starts the step with every peer, and signals the active ones.
+EPM_INLINE void signal_dispatch(const epm_args& a) {
 #pragma unroll 1
   for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
+    if (rank == a.rank) continue;
     epm_peer& peer = peer_of(a, rank);
-    const uint32_t session = load_fresh(&peer.session);
-    if (rank == a.rank || !session) continue;
-    if (half == EPM_DISPATCH) peer.count[a.area]++;
-    const bool withheld = half == EPM_COMBINE && (a.abandon || !at<uint32_t>(a.usable)[rank]);
-    store_release(peer.our_line + 8 * (half + a.area), signal_value(session, peer.count[a.area]) | withheld);
+    const uint64_t inbox = peer.their_inbox;
+    const uint32_t session = load_fresh(&peer.session), count = peer.step[a.area].count + 1;
+    if (session) store_release(inbox + 8 * (EPM_DISPATCH + a.area), signal_value(session, count));
+    const uint32_t latch = session ? EPM_UNDECIDED : EPM_ABSENT;
+    peer.step[a.area] = {count, latch, latch, 0};
+  }
+}
+
+// One block tells every active peer that its outputs are ready, or that there will be none.
+// A latch that is decided already is from an earlier step: this one's dispatch was captured and never ran.
+EPM_INLINE void signal_combine(const epm_args& a) {
+#pragma unroll 1
+  for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
+    const epm_peer& peer = peer_of(a, rank);
+    const epm_peer_step step = peer.step[a.area];
+    const uint64_t inbox = peer.their_inbox;
+    const uint32_t session = load_fresh(&peer.session), withheld = a.abandon || !accepted(step);
+    if (rank == a.rank || !session || step.combine_latch != EPM_UNDECIDED) continue;
+    store_release(inbox + 8 * (EPM_COMBINE + a.area), signal_value(session, step.count) | withheld);
   }
 }
 
@@ -59,56 +78,78 @@ EPM_INLINE void report_lost(const epm_args& a, uint32_t rank, uint32_t token) {
   store_now(&status_of(a, rank).lost, 1u);
 }
 
-// Whether the peer still promises not to overwrite what it has shown us.
-EPM_INLINE bool leased(const epm_peer& peer, uint32_t session) {
-  return load_acquire(peer.line + 8 * EPM_LEASE) == session;
+// Leaves a source out of the step's combine.
+EPM_INLINE void reject(const epm_args& a, uint32_t rank, uint32_t fault) {
+  store_now(&step_of(a, rank).rejected, 1u);
+  report_fault(a, rank, fault);
 }
+
+// Whether the owner of an inbox's session may have overwritten the rows that it has shown us.
+EPM_INLINE bool revoked(uint64_t inbox) { return load_fresh(at<uint64_t>(inbox) + EPM_REVOKED) != 0; }
 
 // Ends the session. The lease goes first, so that the peer can tell if we overwrite what it reads.
 EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
   epm_peer& peer = peer_of(a, rank);
-  store_release(peer.our_line + 8 * EPM_LEASE, 0);
+  store_release(peer.their_inbox + 8 * EPM_REVOKED, 1);
   fence_system();
   store_now(&peer.session, 0u);
   store_now(&status_of(a, rank).masked, session);
   report_fault(a, rank, EPM_FAULT_GONE);
 }
 
-// One thread waits for one peer's signal, and returns whether there are rows to use. The host judges a
-// peer that is late, since only it can ask why; the deadline here is for a host that is stuck itself.
-// It does not apply to a peer that is sent copies: only the host can stop those before we overwrite them.
+// One thread of each block waits for one peer's signal, and returns whether there are rows to use.
+//
+// Blocks may see different things, since a signal can arrive just as the host gives up on the peer. The first
+// to see anything sets the latch, and all obey that.
+//
+// The host judges a peer that is late, since only it can ask why. The deadline here is for a host that is
+// stuck itself. It does not apply to a peer that is sent copies: only the host can stop those before we
+// overwrite them.
 EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
-  constexpr uint64_t kQuietNs = 100000;  // before the first look at the status, which crosses PCIe
-  const epm_peer& peer = peer_of(a, rank);
-  const uint32_t session = load_fresh(&peer.session);
-  if (!session) return false;
-
+  // The status block is across PCIe, so the first look at it is put off, and only one block looks often.
+  constexpr uint64_t kQuietNs = 100000, kRareNs = 1000000;
+  epm_peer& peer = peer_of(a, rank);
+  epm_peer_step& step = peer.step[a.area];
   epm_peer_status& status = status_of(a, rank);
-  const uint32_t count = peer.count[a.area];
-  const uint64_t word = peer.line + 8 * (half + a.area), want = signal_value(session, count);
-  const uint64_t start = now_ns();
-  bool announced = false, give_up = false, usable = false;
-  for (;;) {
+  uint32_t* latch = half == EPM_DISPATCH ? &step.dispatch_latch : &step.combine_latch;
+  const uint64_t inbox = peer.inbox, word = inbox + 8 * (half + a.area), start = now_ns();
+  const uint32_t session = load_fresh(&peer.session), count = step.count;
+  uint32_t decided = load_fresh(latch), seen = session ? EPM_UNDECIDED : EPM_ABSENT;
+  if (half == EPM_DISPATCH && step.combine_latch != EPM_UNDECIDED) return false;  // see signal_combine
+
+  uint64_t next_look = blockIdx.x == 0 ? kQuietNs : kRareNs;
+  bool announced = false, give_up = false;
+  while (decided == EPM_UNDECIDED && seen == EPM_UNDECIDED) {
+    const bool leased = !revoked(inbox);  // if not, the host will hear why
     const uint64_t got = load_acquire(word);
-    if ((got | 1) == (want | 1) && leased(peer, session)) {
-      usable = !(got & 1);
+    if ((got | 1) == (signal_value(session, count) | 1) && leased) {
+      seen = got & 1 ? EPM_ABSENT : EPM_ARRIVED;
       break;
     }
     if (give_up) {  // only after one more look: a peer may signal and then leave
-      mask(a, rank, session);
+      seen = EPM_GIVEN_UP;
       break;
     }
     const uint64_t waited = now_ns() - start;
     if (waited < kQuietNs) continue;
+    __nanosleep(500);
+    decided = load_fresh(latch);
+    if (waited < next_look) continue;
     if (!announced) store_now(&status.waiting[a.area], count << 2 | half);
-    announced = true;
+    announced = true, next_look = blockIdx.x == 0 ? 0 : waited + kRareNs;
     give_up = load_fresh(&status.verdict) == session ||
               (!peer.sent && waited > load_fresh(&at<epm_status>(a.status)->timeout_ns));
-    __nanosleep(500);
   }
   if (announced) store_now(&status.waiting[a.area], 0u);
-  atomicAdd(at<unsigned long long>(a.waited_ns) + rank, now_ns() - start);
-  return usable;
+
+  if (decided == EPM_UNDECIDED) decided = atomicCAS(latch, EPM_UNDECIDED, seen);
+  if (decided == EPM_UNDECIDED) {
+    decided = seen;
+    if (seen == EPM_GIVEN_UP) mask(a, rank, session);
+    atomicAdd(at<unsigned long long>(a.waited_ns) + rank, now_ns() - start);
+  }
+  if (decided == EPM_ARRIVED && seen != EPM_ARRIVED) load_acquire(word);  // this block must acquire too
+  return decided == EPM_ARRIVED;
 }
 
 }  // namespace epm

@@ -22,40 +22,38 @@ func (e *engine) read(to []byte, offset int) error {
 
 func (e *engine) peerAt(rank int) int { return e.state.peers + rank*sizeOf[peerEntry]() }
 
+// peerEntry has the latches decided, as they are between steps.
 func (e *engine) peerEntry(p device.Peer) peerEntry {
-	at := func(offset int) u64 { return u64(p.Base) + u64(offset) }
-	entry := peerEntry{session: u32(p.Session), line: at(p.View.Line), return_rows: u32(p.View.ReturnRows), reads: readsWindow}
+	entry := peerEntry{
+		session: u32(p.Session), inbox: u64(p.Inbox), their_inbox: u64(p.TheirInbox),
+		return_rows: u32(p.View.ReturnRows), sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.hasDeviceWindow()),
+	}
 	for i := range e.Areas {
-		entry.outbox[i], entry.returns[i] = at(p.View.Outbox[i]), at(p.View.Returns[i])
-		if p.View.Indexed {
-			entry.slot_rows[i] = at(p.View.SlotRows[i])
-		}
+		entry.outbox[i], entry.returns[i] = u64(p.Rows)+u64(p.View.Outbox[i]), u64(p.Rows)+u64(p.View.Returns[i])
+		entry.step[i] = peerStep{dispatch_latch: latchAbsent, combine_latch: latchAbsent}
 	}
 	return entry
 }
 
 func (e *engine) SetPeer(rank int, p device.Peer) error {
-	entry, line := e.peerEntry(p), e.window+uintptr(wire.LineAt(rank))
-	entry.our_line, entry.sent = u64(line), flag(p.Sent)
-	if p.ReadsHost && e.hasDeviceWindow() {
+	if p.SameGPU && !e.device.config.Phased { // their grids could fill it, and wait for each other's sends
+		e.geometry.OneBlockWaits = true
+	}
+	e.geometry.HostInboxes = e.geometry.HostInboxes || p.HostInbox
+	entry := e.peerEntry(p)
+	e.mirrored[rank] = entry.mirrored != 0
+	var shift u64 // the first field of the group's state
+	if slices.Contains(e.mirrored, true) {
 		if err := e.pinMirror(); err != nil {
 			return err
 		}
-		entry.reads, entry.our_line = readsMirror, u64(e.mirror.Address())+u64(wire.LineAt(rank))
-		if p.Direct {
-			entry.reads = readsSplit
-		}
+		shift = u64(e.mirror.Address() - e.window)
 	}
-	e.reads[rank] = entry.reads
-	var mirror [2]u64 // the first two fields of the group's state
-	if rows := slices.Contains(e.reads, readsMirror); rows || slices.Contains(e.reads, readsSplit) {
-		mirror = [2]u64{u64(e.mirror.Address()), u64(flag(rows))}
-	}
-	err := errors.Join(e.write(e.peerAt(rank), bytesOf(entry)), e.write(e.state.group, bytesOf(mirror)))
-	if e.hasDeviceWindow() { // the lease in the host window is the caller's to keep
-		err = errors.Join(err, upload(e.context, line+8*wire.Lease, bytesOf(u64(p.Session)), e.stream))
-	}
-	return err
+	return errors.Join(e.write(e.peerAt(rank), bytesOf(entry)), e.write(e.state.group, bytesOf(shift)))
+}
+
+func (e *engine) Revoke(theirInbox uintptr) error {
+	return upload(e.context, theirInbox+8*wire.Revoked, bytesOf(u64(1)), e.stream)
 }
 
 func (e *engine) pinMirror() (err error) {
@@ -96,12 +94,15 @@ func (e *engine) Waited() ([]time.Duration, error) {
 }
 
 func (e *engine) Place(p *device.Placement, table *wire.Placement, stream uintptr) (err error) {
-	local := make([]uint32, e.MaxLocal)
+	local, held := make([]uint32, e.MaxLocal), make([]uint32, e.Ranks)
+	for rank, experts := range table.Held {
+		held[rank] = uint32(experts)
+	}
 	for i, expert := range table.Local {
 		local[i] = uint32(expert)
 	}
-	head := placementHead{hash: u64(table.Hash), local_experts: u32(len(table.Local))}
-	image := slices.Concat(bytesOf(head), bytesOf(table.Starts...), bytesOf(local...), bytesOf(table.Replicas...))
+	head := placementHead{hash: u64(table.Hash), local_experts: u32(len(table.Local)), replicas: u32(len(table.Replicas))}
+	image := slices.Concat(bytesOf(head), bytesOf(table.Starts...), bytesOf(local...), bytesOf(held...), bytesOf(table.Replicas...))
 
 	if p.Address == 0 { // no step knows of it yet
 		var at wire.Cursor
@@ -115,7 +116,7 @@ func (e *engine) Place(p *device.Placement, table *wire.Placement, stream uintpt
 			return err
 		}
 	}
-	if capturing, err := e.context.IsCapturing(stream); err != nil || capturing {
+	if capture, err := e.context.CaptureID(stream); err != nil || capture != 0 {
 		return errors.Join(err, errors.New("a placement cannot be set on a stream that is being captured"))
 	}
 	if err = upload(e.context, p.Address, image, stream); err == nil {

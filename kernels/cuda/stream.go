@@ -46,10 +46,25 @@ func download(context *launcher.Context, to []byte, from, stream uintptr) error 
 	return errors.Join(context.CopyToHost(to, from, stream), context.SynchronizeStream(stream))
 }
 
-// NewStream returns a stream that does not synchronise with the default one.
+const scratchBytes = 4
+
+// NewStream returns a stream that does not synchronise with the default one, and that has finished one upload.
+// On an H100, a stream's first work ever has been seen not to start while another stream's kernel waited for
+// it. So make streams before serving, and give any that come from elsewhere some work and synchronise them.
 func (d *Device) NewStream() (kernels.Stream, error) {
-	stream, err := d.context.CreateStream()
+	stream, err := d.newStream()
 	return kernels.Stream(stream), wrap(err)
+}
+
+func (d *Device) newStream() (uintptr, error) {
+	stream, err := d.context.CreateStream()
+	if err != nil {
+		return 0, err
+	}
+	if err := upload(d.context, d.scratch, make([]byte, scratchBytes), stream); err != nil {
+		return 0, errors.Join(err, d.context.DestroyStream(stream))
+	}
+	return stream, nil
 }
 
 // DestroyStream releases a stream from NewStream. Work already on it still runs.
@@ -60,54 +75,4 @@ func (d *Device) DestroyStream(stream kernels.Stream) error {
 // Synchronize waits for everything enqueued on a stream.
 func (d *Device) Synchronize(stream kernels.Stream) error {
 	return wrap(d.context.SynchronizeStream(uintptr(stream)))
-}
-
-// Graph is captured work that can be run again and again.
-type Graph struct {
-	context *launcher.Context
-	handle  launcher.Graph
-}
-
-// Capture records what enqueue puts on a stream, and runs none of it.
-// Every step that enqueue starts, it must also end.
-func (d *Device) Capture(stream kernels.Stream, enqueue func() error) (*Graph, error) {
-	if err := d.context.BeginCapture(uintptr(stream), launcher.CaptureRelaxed); err != nil {
-		return nil, wrap(err)
-	}
-	returned := false
-	defer func() {
-		if returned {
-			return
-		}
-		if handle, err := d.context.EndCapture(uintptr(stream)); err == nil { // enqueue has panicked
-			_ = d.context.DestroyGraph(handle)
-		}
-	}()
-	failed := enqueue()
-	returned = true
-	handle, err := d.context.EndCapture(uintptr(stream))
-	if err != nil {
-		return nil, errors.Join(failed, wrap(err))
-	}
-	graph := &Graph{d.context, handle}
-	if failed != nil {
-		return nil, errors.Join(failed, graph.Close())
-	}
-	return graph, nil
-}
-
-// Launch enqueues one replay. The groups and the memory that it uses must still be there.
-func (g *Graph) Launch(stream kernels.Stream) error {
-	if g.handle == 0 {
-		return errors.New("cuda: the graph is closed")
-	}
-	return wrap(g.context.LaunchGraph(g.handle, uintptr(stream)))
-}
-
-// Close releases the graph. Replays already enqueued still run. Calling it again does nothing.
-func (g *Graph) Close() (err error) {
-	if g.handle != 0 {
-		err, g.handle = g.context.DestroyGraph(g.handle), 0
-	}
-	return wrap(err)
 }

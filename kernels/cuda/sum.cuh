@@ -23,8 +23,6 @@ class Terms {
     count_ += __popc(given);
   }
 
-  EPM_INLINE bool empty() const { return count_ == 0; }
-
   // Writes one piece of the sum to the row at to.
   EPM_INLINE void sum(const epm_args& a, uint32_t piece, uint64_t to) const {
     __syncwarp();
@@ -39,7 +37,7 @@ class Terms {
   template <bool kAligned, bool kF16>
   EPM_INLINE void sum_as(const epm_args& a, uint32_t piece, uint64_t to) const {
     constexpr uint32_t kInFlight = kAligned ? 8 : 1;
-    const uint32_t size = 2 * a.hidden, end = min(size, (piece + 1) * a.sum_bytes);
+    const uint32_t size = a.output.payload_bytes, end = min(size, (piece + 1) * a.sum_bytes);
 #pragma unroll 1
     for (uint32_t offset = piece * a.sum_bytes + lane() * 16; offset < end; offset += kWarpBytes) {
       float2 sum[4] = {};

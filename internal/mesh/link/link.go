@@ -43,7 +43,8 @@ type Driver interface {
 	// InProcess reports whether peers are goroutines of this process.
 	InProcess() bool
 
-	// Close may be called once every link, region and mapping is closed.
+	// Close may be called once every link and mapping is closed. A region that is still open stays valid until
+	// its own Close.
 	Close()
 }
 
@@ -66,6 +67,8 @@ type Link interface {
 
 	// Way names how bytes are sent: shm, tcp, rma or inproc.
 	Way() string
+	// CopyWay names how a Sender sends, which is the same unless the link maps.
+	CopyWay() string
 
 	// Maps reports whether Map is expected to give a mapping.
 	Maps() bool

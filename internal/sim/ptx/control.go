@@ -36,3 +36,22 @@ func decodeFence(d *decoder) {
 		}
 	})
 }
+
+// decodeGridDependency has nothing to do, since a launch starts only when the one before it has ended.
+func decodeGridDependency(d *decoder) {
+	d.need("wait", "launch_dependents")
+	d.run(flowExec, func(*warp, *instr, uint32) {})
+}
+
+// WaitsFirst reports whether every thread runs griddepcontrol.wait before it touches any memory but its parameters.
+func (k *Kernel) WaitsFirst() bool {
+	for i := range k.code {
+		switch in := &k.code[i]; {
+		case in.name == "griddepcontrol.wait":
+			return in.guard == always
+		case in.flow == flowBranch || in.flow == flowExit || in.access.size > 0 && in.access.space != paramSpace:
+			return false
+		}
+	}
+	return false
+}

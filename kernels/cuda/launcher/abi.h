@@ -17,6 +17,8 @@ typedef struct CUgraphExec_st* cu_graph_exec;
 typedef struct CUuuid_st cu_uuid;
 typedef struct CUmemAllocationProp_st cu_allocation_prop;
 typedef struct CUmemAccessDesc_st cu_access_desc;
+typedef struct CUlaunchConfig_st cu_launch_config;
+typedef struct CUgraphNode_st* cu_graph_node;
 typedef unsigned long long cu_u64;  // device addresses, allocation handles and wide flags
 typedef unsigned cu_enum;
 
@@ -35,6 +37,21 @@ typedef struct {
   cu_enum flags;
 } ep_access_desc;
 
+typedef struct {
+  cu_enum id;
+  union {
+    int allowed;
+    uint64_t room[8];
+  } value;
+} ep_launch_attribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  cu_stream stream;
+  ep_launch_attribute* attributes;
+  unsigned attribute_count;
+} ep_launch_config;
+
 // Each constant has cuda.h's name behind the prefix EP_.
 #define EP_CONSTANTS(X)                                                   \
   X(CUDA_ERROR_STUB_LIBRARY, 34)                                          \
@@ -49,6 +66,7 @@ typedef struct {
   X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103) \
   X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 110)     \
   X(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)                           \
+  X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)             \
   X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                  \
   X(CU_POINTER_ATTRIBUTE_IS_MANAGED, 8)                                   \
   X(CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, 9)                               \
@@ -102,8 +120,7 @@ enum { EP_CONSTANTS(EP_DEFINE_CONSTANT) };
   X(cuModuleGetFunction, (cu_function*, cu_module, const char*)) \
   X(cuFuncGetAttribute, (int*, cu_enum, cu_function)) \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor, (int*, cu_function, int, size_t)) \
-  X(cuLaunchKernel, (cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
-                     cu_stream, void**, void**)) \
+  X(cuLaunchKernelEx, (const cu_launch_config*, cu_function, void**, void**)) \
   X(cuMemGetInfo_v2, (size_t*, size_t*)) \
   X(cuMemAlloc_v2, (cu_u64*, size_t)) \
   X(cuMemFree_v2, (cu_u64)) \
@@ -130,7 +147,7 @@ enum { EP_CONSTANTS(EP_DEFINE_CONSTANT) };
   X(cuEventElapsedTime, (float*, cu_event, cu_event)) \
   X(cuStreamBeginCapture_v2, (cu_stream, cu_enum)) \
   X(cuStreamEndCapture, (cu_stream, cu_graph*)) \
-  X(cuStreamIsCapturing, (cu_stream, cu_enum*)) \
+  X(cuStreamGetCaptureInfo_v2, (cu_stream, cu_enum*, uint64_t*, cu_graph*, const cu_graph_node**, size_t*)) \
   X(cuThreadExchangeStreamCaptureMode, (cu_enum*)) \
   X(cuGraphInstantiateWithFlags, (cu_graph_exec*, cu_graph, cu_u64)) \
   X(cuGraphLaunch, (cu_graph_exec, cu_stream)) \

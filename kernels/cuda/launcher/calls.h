@@ -99,7 +99,7 @@ ep_status ep_module_unload(ep_scope s, uintptr_t module);
 ep_function ep_module_function(ep_scope s, uintptr_t module, const char* name);
 ep_result ep_occupancy(ep_scope s, uintptr_t function, int threads);
 ep_status ep_launch(ep_scope s, uintptr_t function, unsigned blocks, unsigned threads, uintptr_t stream,
-                    char* args);
+                    char* args, int dependent);
 
 ep_memory ep_memory_info(ep_scope s);
 ep_result ep_alloc(ep_scope s, size_t size);
@@ -129,7 +129,7 @@ ep_elapsed ep_event_elapsed(ep_scope s, uintptr_t start, uintptr_t end);
 
 ep_status ep_capture_begin(ep_scope s, uintptr_t stream, unsigned mode);
 ep_result ep_capture_end(ep_scope s, uintptr_t stream);
-ep_result ep_capture_status(ep_scope s, uintptr_t stream);
+ep_result ep_capture_id(ep_scope s, uintptr_t stream);
 ep_status ep_graph_launch(ep_scope s, uintptr_t graph, uintptr_t stream);
 ep_status ep_graph_destroy(ep_scope s, uintptr_t graph);
 

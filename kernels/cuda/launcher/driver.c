@@ -145,8 +145,10 @@ ep_result ep_occupancy(ep_scope s, uintptr_t function, int threads) {
 }
 
 ep_status ep_launch(ep_scope s, uintptr_t function, unsigned blocks, unsigned threads, uintptr_t stream,
-                    char* args) {
+                    char* args, int dependent) {
   void* parameters[] = {args};
-  FORWARD(s, cuLaunchKernel, (cu_function)function, blocks, 1, 1, threads, 1, 1, 0, (cu_stream)stream,
-          parameters, NULL);
+  ep_launch_attribute early = {EP_CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, {.allowed = 1}};
+  const ep_launch_config config = {{blocks, 1, 1},    {threads, 1, 1}, 0,
+                                   (cu_stream)stream, &early,          dependent != 0};
+  FORWARD(s, cuLaunchKernelEx, (const cu_launch_config*)&config, (cu_function)function, parameters, NULL);
 }

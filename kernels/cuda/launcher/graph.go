@@ -35,10 +35,10 @@ func (c *Context) EndCapture(stream uintptr) (Graph, error) {
 	return Graph(r.value), c.check(r.status)
 }
 
-// IsCapturing reports whether stream is in a capture, even one that has been invalidated.
-func (c *Context) IsCapturing(stream uintptr) (bool, error) {
-	r := C.ep_capture_status(c.scope, C.uintptr_t(stream))
-	return r.value != C.EP_CU_STREAM_CAPTURE_STATUS_NONE, c.check(r.status)
+// CaptureID names the capture that stream is in, even one that has been invalidated, or is 0 if it is in none.
+func (c *Context) CaptureID(stream uintptr) (uint64, error) {
+	r := C.ep_capture_id(c.scope, C.uintptr_t(stream))
+	return uint64(r.value), c.check(r.status)
 }
 
 // LaunchGraph enqueues one replay of graph.

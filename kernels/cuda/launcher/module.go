@@ -51,6 +51,9 @@ type Function struct {
 	Name       string
 	MaxThreads int // the largest block that it can be launched with
 	ArgBytes   int // the size of its parameter; 0 if the driver is too old to tell
+	// Dependent, which the caller sets, lets a launch start before the kernel ahead of it has ended.
+	// The kernel must then begin with griddepcontrol.wait.
+	Dependent bool
 
 	handle C.uintptr_t
 }
@@ -87,8 +90,12 @@ func (c *Context) Launch(fn *Function, blocks, threads int, stream uintptr, args
 		return fmt.Errorf("kernel %s takes %d bytes of arguments but was given %d: make the two structs agree",
 			fn.Name, fn.ArgBytes, size)
 	}
+	var dependent C.int
+	if fn.Dependent {
+		dependent = 1
+	}
 	// As a *C.char, args may lie inside a Go object that has pointers elsewhere.
-	status := C.ep_launch(c.scope, fn.handle, C.uint(blocks), C.uint(threads), C.uintptr_t(stream), (*C.char)(args))
+	status := C.ep_launch(c.scope, fn.handle, C.uint(blocks), C.uint(threads), C.uintptr_t(stream), (*C.char)(args), dependent)
 	if err := c.check(status); err != nil {
 		return fmt.Errorf("kernel %s: %w", fn.Name, err)
 	}

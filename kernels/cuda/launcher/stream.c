@@ -72,11 +72,13 @@ ep_result ep_capture_end(ep_scope s, uintptr_t stream) {
   return out;
 }
 
-ep_result ep_capture_status(ep_scope s, uintptr_t stream) {
+// The driver gives no id for a capture that has been invalidated, so that one gets all ones.
+ep_result ep_capture_id(ep_scope s, uintptr_t stream) {
   ep_status status = {0};
   cu_enum capture = EP_CU_STREAM_CAPTURE_STATUS_NONE;
-  SCOPED(s, status, cuStreamIsCapturing, (cu_stream)stream, &capture);
-  return (ep_result){status, capture};
+  uint64_t id = UINT64_MAX - 1;
+  SCOPED(s, status, cuStreamGetCaptureInfo_v2, (cu_stream)stream, &capture, &id, NULL, NULL, NULL);
+  return (ep_result){status, capture == EP_CU_STREAM_CAPTURE_STATUS_NONE ? 0 : id + 1};
 }
 
 ep_status ep_graph_launch(ep_scope s, uintptr_t graph, uintptr_t stream) {

@@ -59,7 +59,7 @@ func (d *Device) openGPU(setup Setup, ordinal int) (err error) {
 	if setup.Multiprocessors > primary.Multiprocessors {
 		return usage.Errorf("--multiprocessors is %d but GPU %d has %d", setup.Multiprocessors, ordinal, primary.Multiprocessors)
 	}
-	config := cuda.Config{Multiprocessors: setup.Multiprocessors}
+	config := cuda.Config{Multiprocessors: setup.Multiprocessors, Phased: setup.Phased}
 	switch setup.Window {
 	case "host":
 		config.Window = cuda.HostWindow

@@ -57,7 +57,7 @@ func (l *Layer) handOver() error {
 	if !l.CopyOut {
 		return nil
 	}
-	return l.step.SetOut(l.outputsOf(l.step))
+	return l.step.BindOut(l.outputsOf(l.step))
 }
 
 // outputsOf returns where the experts write: a step's Out, or with CopyOut a tensor like it in the layer's own buffer.

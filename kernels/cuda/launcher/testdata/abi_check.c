@@ -34,3 +34,16 @@ _Static_assert(sizeof(ep_access_desc) == sizeof(CUmemAccessDesc), "the size diff
 CHECK_FIELD(ep_access_desc, location_type, CUmemAccessDesc, location.type);
 CHECK_FIELD(ep_access_desc, device, CUmemAccessDesc, location.id);
 CHECK_FIELD(ep_access_desc, flags, CUmemAccessDesc, flags);
+
+_Static_assert(sizeof(ep_launch_attribute) == sizeof(CUlaunchAttribute), "the size differs");
+CHECK_FIELD(ep_launch_attribute, id, CUlaunchAttribute, id);
+CHECK_FIELD(ep_launch_attribute, value.allowed, CUlaunchAttribute,
+            value.programmaticStreamSerializationAllowed);
+
+_Static_assert(sizeof(ep_launch_config) == sizeof(CUlaunchConfig), "the size differs");
+CHECK_FIELD(ep_launch_config, grid[0], CUlaunchConfig, gridDimX);
+CHECK_FIELD(ep_launch_config, block[0], CUlaunchConfig, blockDimX);
+CHECK_FIELD(ep_launch_config, shared_bytes, CUlaunchConfig, sharedMemBytes);
+CHECK_FIELD(ep_launch_config, stream, CUlaunchConfig, hStream);
+CHECK_FIELD(ep_launch_config, attributes, CUlaunchConfig, attrs);
+CHECK_FIELD(ep_launch_config, attribute_count, CUlaunchConfig, numAttrs);

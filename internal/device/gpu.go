@@ -7,28 +7,41 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// Queue is an engine whose kernels run later, in the order of a stream, and signal and wait by themselves.
-// The methods that take a Call only enqueue, and may be captured. None may be called after Close.
-type Queue interface {
+// GPU is an engine whose kernels run later, in the order of a stream, and signal and wait by themselves.
+type GPU interface {
 	Engine
 	link.GPU
 
-	DispatchSend(*Call) error
-	DispatchReceive(*Call) error
-	CopyOutputs(*Call) error
-	CombineSend(*Call) error
-	CombineReceive(*Call) error
+	// Geometry says what grids suit the device and the peers. It changes only in SetPeer.
+	Geometry() *Geometry
+	// Launch enqueues a kernel for a step, and may be captured.
+	Launch(*Call, Launch) error
+	// Begin orders a new step's stream after the area's last step, and End is for after its last launch.
+	Begin(*Call) error
+	End(*Call) error
+	// Captured reports whether the area's step began in a capture.
+	Captured(area int) bool
 
+	// Mark opens a range for a profiler, if one is attached. The same goroutine closes it with Unmark.
+	Mark(name string)
+	Unmark()
+
+	// ID is the same for engines on one physical GPU, in any process.
+	ID() string
 	// Share returns what a peer needs to Import the window, or nil if the window is in host memory.
 	Share() []byte
-	// Import maps a peer's device window of the given size. It returns nil if that is out of reach.
+	// AllocShared returns zeroed device memory that peers can Import. It is for an engine that shares its window.
+	AllocShared(bytes int) (Shared, error)
+	// Import maps a peer's device memory of at least the given size. It returns nil if that is out of reach.
 	Import(descriptor []byte, bytes int) Attachment
-	// Pin makes host memory readable by the kernels.
+	// Pin makes host memory usable by the kernels.
 	Pin(host []byte) (Attachment, error)
 
 	// SetPeer tells the kernels of a new session, or with a zero Peer that the rank is masked.
 	// It, Progress and SetProgress are for when no step is running or queued.
 	SetPeer(rank int, peer Peer) error
+	// Revoke ends a peer's lease, in its inbox in device memory.
+	Revoke(theirInbox uintptr) error
 	Progress() (Progress, error)
 	SetProgress(Progress) error
 
@@ -40,20 +53,30 @@ type Queue interface {
 	StatusBlock() StatusBlock
 }
 
-// Attachment is a peer's memory as the kernels address it.
+// Attachment is memory as the kernels address it.
 type Attachment interface {
 	Address() uintptr
 	Close()
 }
 
+// Shared is device memory from AllocShared.
+type Shared interface {
+	Attachment
+	Descriptor() []byte
+}
+
 // Peer is an active rank as the kernels see it.
 type Peer struct {
-	Session   uint32
-	Base      uintptr // of View
-	View      wire.View
-	ReadsHost bool // it reads our host window, or is sent copies from there
-	Sent      bool // with ReadsHost: it is sent copies
-	Direct    bool // with Sent: its rows are sent from the device window, so only the routes need be there
+	Session uint32
+	// Inbox is ours for it. TheirInbox is its own for us, or if it is sent copies, where those are staged.
+	Inbox, TheirInbox uintptr
+	Rows              uintptr // the base of View
+	View              wire.View
+
+	HostInbox bool // Inbox is in host memory
+	ReadsHost bool // it reads our rows in the host window, or is sent copies from there
+	Sent      bool // it is sent copies
+	SameGPU   bool
 }
 
 // Progress counts a group's steps from 1.

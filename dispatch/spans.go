@@ -1,0 +1,35 @@
+package dispatch
+
+import (
+	"github.com/epmesh/epmesh/internal/exchange"
+	"github.com/epmesh/epmesh/internal/wire"
+)
+
+// copies lists what a peer is sent if it does not map the window. It goes by what is staged for that peer.
+type copies struct{ *wire.Layout }
+
+func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
+	c.rest(spans, p, area, 0)
+}
+
+// rest adds the header, counts and records, and the rows of the records from the given one on.
+func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record int) {
+	at := &c.Area[area]
+	header := wire.At[wire.Header](p.TheirInbox, at.Header)
+	spans.Staged(at.Header, wire.HeaderBytes+4*int(header.Experts))
+	spans.Staged(at.Records, 4*int(header.Records)*c.RecordWords)
+	c.rows(spans, p, area, record, c.MaxTokens)
+}
+
+// rows adds the rows of the records from the given one on whose tokens are below end. It returns the next record.
+func (c copies) rows(spans *exchange.Spans, p *exchange.Session, area, record, end int) int {
+	stride := c.Dispatched.Stride
+	for records := int(wire.At[wire.Header](p.TheirInbox, c.Area[area].Header).Records); record < records; record++ {
+		token := int(*wire.At[uint32](p.TheirInbox, c.RecordAt(area, record)))
+		if token >= end {
+			break
+		}
+		spans.Rows(c.Area[area].Outbox+token*stride, c.CopyView().Outbox[area]+token*stride, stride)
+	}
+	return record
+}

@@ -1,0 +1,182 @@
+package exchange
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+
+	"github.com/epmesh/epmesh/internal/device"
+	"github.com/epmesh/epmesh/internal/mesh"
+	"github.com/epmesh/epmesh/internal/mesh/link"
+	"github.com/epmesh/epmesh/internal/wire"
+)
+
+// greeting is what two ranks tell each other of their memory, in three rounds.
+type greeting struct {
+	// The offer: the settings, and how to map our window and the inbox for this session.
+	Nonce        uint32         `json:",omitempty"`
+	Settings     []link.Setting `json:",omitempty"`
+	MaxLocal     int            `json:",omitempty"`
+	GPU          string         `json:",omitempty"`
+	Host, Device memoryOffer    `json:",omitzero"`
+
+	// The answer: whether the host memory was mapped, and the device memory imported.
+	Maps, Imports bool `json:",omitempty"`
+
+	// Unless both have mapped: an inbox to send copies to.
+	Inbox []byte `json:",omitempty"`
+}
+
+type memoryOffer struct {
+	Window, Inboxes []byte
+	InboxAt         int
+}
+
+// handshake sets up the memory of one session. Each of its stages takes the peer's greeting from the stage
+// before and returns ours. After a failure, the caller releases the session or masks it.
+type handshake struct {
+	g       *Group
+	peer    *mesh.Peer
+	session *Session
+	nonce   uint32
+
+	inbox        *inbox[link.Region]
+	theirLayout  *wire.Layout
+	theirInboxes []byte
+	theirInboxAt int
+	maps         bool // we do, and after the answers, both do
+
+	// On a GPU.
+	deviceInbox                    *inbox[device.Shared]
+	deviceWindow, theirDeviceInbox uintptr // the peer's, if we have imported them
+	imported, sameGPU              bool    // imported: it has ours
+}
+
+func (g *Group) newHandshake(peer *mesh.Peer) *handshake {
+	p := &Session{Rank: peer.Rank, g: g, peer: peer, source: g.region}
+	p.parted, p.part = context.WithCancelCause(context.Background())
+	return &handshake{g: g, peer: peer, session: p, nonce: rand.Uint32()}
+}
+
+func (h *handshake) offer() (offer greeting, err error) {
+	g := h.g
+	if h.inbox, err = g.inboxes.take(); err != nil {
+		return offer, err
+	}
+	h.session.hold(h.inbox)
+	offer = greeting{
+		Nonce: h.nonce, Settings: g.config.Settings, MaxLocal: g.Layout.MaxLocal,
+		Host: memoryOffer{g.region.Descriptor(), h.inbox.memory.Descriptor(), h.inbox.offset},
+	}
+	err = g.backend.offer(h, &offer)
+	return offer, err
+}
+
+// answer checks the peer's offer, and maps what it can.
+func (h *handshake) answer(offer greeting) (answer greeting, err error) {
+	g, l, p := h.g, h.g.Layout, h.session
+	if err := mesh.Compare(g.Rank, g.config.Settings, p.Rank, offer.Settings); err != nil {
+		return answer, err
+	}
+	isInbox := func(at int) bool { return at >= 0 && at < l.PoolBytes && at%l.InboxBytes == 0 }
+	if offer.MaxLocal < 1 || offer.MaxLocal > l.Experts || !isInbox(offer.Host.InboxAt) || !isInbox(offer.Device.InboxAt) {
+		return answer, CorruptError(p.Rank)
+	}
+	p.id, h.theirLayout, h.theirInboxAt = max(1, h.nonce+offer.Nonce), l.WithMaxLocal(offer.MaxLocal), offer.Host.InboxAt
+	if p.Rows, err = h.mapTheirs(offer.Host.Window, h.theirLayout.WindowBytes); err != nil {
+		return answer, err
+	}
+	if h.theirInboxes, err = h.mapTheirs(offer.Host.Inboxes, l.PoolBytes); err != nil {
+		return answer, err
+	}
+	h.maps = p.Rows != nil && h.theirInboxes != nil
+	answer.Maps = h.maps
+	g.backend.reach(h, &offer, &answer)
+	return answer, nil
+}
+
+// mapTheirs returns nil if the link sends instead.
+func (h *handshake) mapTheirs(descriptor []byte, bytes int) ([]byte, error) {
+	mapping, err := h.peer.Link.Map(descriptor)
+	if err != nil || mapping == nil {
+		return nil, h.explain("window of", err)
+	}
+	if h.session.hold(mapping); len(mapping.Bytes()) < bytes {
+		return nil, CorruptError(h.peer.Rank)
+	}
+	return mapping.Bytes(), nil
+}
+
+func (h *handshake) explain(what string, err error) error {
+	if err == nil || errors.Is(err, mesh.ErrMismatch) {
+		return err
+	}
+	return fmt.Errorf("reaching the %s rank %d from rank %d: %w", what, h.peer.Rank, h.g.Rank, err)
+}
+
+// settle takes the peer's answer. Unless both have mapped, it opens an inbox for copies, and the one that it
+// offered serves to stage our own.
+func (h *handshake) settle(answer greeting) (greeting, error) {
+	g, l, p := h.g, h.g.Layout, h.session
+	h.maps = h.maps && answer.Maps
+	g.backend.settle(h, &answer)
+	offered := h.inbox.memory.Bytes()[h.inbox.offset:][:l.InboxBytes]
+	if h.maps {
+		p.Inbox, p.TheirInbox = offered, h.theirInboxes[h.theirInboxAt:][:l.InboxBytes]
+		p.View, p.way = h.theirLayout.WindowView(g.Rank), h.peer.Link.Way()
+		return greeting{}, nil
+	}
+
+	region, err := g.driver.Alloc(l.CopyInboxBytes)
+	if err != nil {
+		return greeting{}, h.explain("window of", err)
+	}
+	p.hold(region)
+	gate, err := h.peer.Link.OpenInbox(region)
+	if err != nil {
+		return greeting{}, h.explain("window of", err)
+	}
+	p.hold(gate)
+	p.Inbox, p.TheirInbox, p.Rows, p.staging = region.Bytes(), offered, region.Bytes(), h.inbox
+	p.View, p.way = *l.CopyView(), h.peer.Link.CopyWay()
+	return greeting{Inbox: gate.Descriptor()}, nil
+}
+
+// install makes the new session the rank's, in place of any other.
+func (h *handshake) install(last greeting) (err error) {
+	g, p := h.g, h.session
+	if !h.maps {
+		if p.sender, err = h.peer.Link.OpenSender(last.Inbox); err != nil {
+			return h.explain("inbox on", err)
+		}
+		p.hold(p.sender)
+	}
+	p.theirs, p.ours = wire.At[wire.Line](p.Inbox, 0), wire.At[wire.Line](p.TheirInbox, 0)
+	for word := range p.sent {
+		p.sent[word] = wire.FirstSignal(p.id)
+	}
+
+	// An incarnation that was stopped and has been replaced may wake in the middle of reading our rows.
+	old := g.sessions[p.Rank].Load()
+	if old != nil && old.active.Load() {
+		if err := g.mask(old, mesh.Explain(ErrMasked, "rank %d has a new session", p.Rank)); err != nil {
+			return err
+		}
+	}
+	if err := g.backend.install(h); err != nil {
+		return h.explain("window of", err)
+	}
+
+	g.proxyMu.Lock()
+	defer g.proxyMu.Unlock()
+	if old != nil {
+		old.kernelWatchdog.End()
+		g.retired = append(g.retired, old)
+	}
+	p.active.Store(true)
+	g.sessions[p.Rank].Store(p)
+	g.Peers[p.Rank] = p.Peer
+	g.Peers[p.Rank].Active = true
+	return nil
+}
