@@ -87,7 +87,7 @@ func planReceive(l *wire.Layout, g *device.Geometry, c *device.Call) (launches [
 	sum.SumBytes, pieces = cutSums(l, g.Largest[kernel], c.Tokens)
 	sum.Grid = g.Spread(kernel, pieces, l.Ranks)
 	switch {
-	case l.Ranks == 1:
+	case l.Ranks == 1 && !c.Abandon:
 	case g.OneBlockWaits || c.Abandon:
 		launches[0], n = device.Launch{Kernel: kernel, Grid: device.Grid{Blocks: 1, Threads: wire.RoundUp(l.Ranks, device.WarpThreads)}, Waits: true}, 1
 	default:

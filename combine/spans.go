@@ -19,15 +19,15 @@ func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
 	runs, stride, packed := wire.Slice[wire.Run](p.TheirInbox, at.Runs, int(reply.Experts)), c.Returned.Stride, 0
 	for i, run := range runs {
 		if run.Rows > 0 {
-			spans.Rows(at.Out+int(run.First)*stride, c.CopyView().Returns[area]+packed*stride, int(run.Rows)*stride)
+			spans.AddRows(at.Out+int(run.First)*stride, c.CopyView().Returns[area]+packed*stride, int(run.Rows)*stride)
 			runs[i].First, packed = uint32(packed), packed+int(run.Rows)
 		}
 	}
-	spans.Staged(at.Runs, wire.RunBytes*len(runs))
+	spans.AddStaged(at.Runs, wire.RunBytes*len(runs))
 }
 
 // partials adds the sums for a source's records from..to-1.
 func (c copies) partials(spans *exchange.Spans, source, area, from, to int) {
 	stride := c.Returned.Stride
-	spans.Rows(c.PartialsAt(area, source)+from*stride, c.CopyView().Returns[area]+from*stride, (to-from)*stride)
+	spans.AddRows(c.PartialsAt(area, source)+from*stride, c.CopyView().Returns[area]+from*stride, (to-from)*stride)
 }

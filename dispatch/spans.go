@@ -16,8 +16,8 @@ func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
 func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record int) {
 	at := &c.Area[area]
 	header := wire.At[wire.Header](p.TheirInbox, at.Header)
-	spans.Staged(at.Header, wire.HeaderBytes+4*int(header.Experts))
-	spans.Staged(at.Records, 4*int(header.Records)*c.RecordWords)
+	spans.AddStaged(at.Header, wire.HeaderBytes+4*int(header.Experts))
+	spans.AddStaged(at.Records, 4*int(header.Records)*c.RecordWords)
 	c.rows(spans, p, area, record, c.MaxTokens)
 }
 
@@ -29,7 +29,7 @@ func (c copies) rows(spans *exchange.Spans, p *exchange.Session, area, record, e
 		if token >= end {
 			break
 		}
-		spans.Rows(c.Area[area].Outbox+token*stride, c.CopyView().Outbox[area]+token*stride, stride)
+		spans.AddRows(c.Area[area].Outbox+token*stride, c.CopyView().Outbox[area]+token*stride, stride)
 	}
 	return record
 }

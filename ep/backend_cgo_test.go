@@ -9,8 +9,11 @@ import (
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/channels/ucx"
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/kernels/cuda"
 )
+
+var internalKey device.Key
 
 func init() {
 	for _, transport := range []ucx.Transport{{Way: ucx.SHM}, {Way: ucx.TCP, Workers: 2, Channels: 2}, {Way: ucx.RMA, Channels: 2}} {

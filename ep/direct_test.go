@@ -52,7 +52,7 @@ type gpuRegion struct {
 
 func (l directLink) RegisterGPU(gpu link.GPU, address uintptr, bytes int) (_ link.Region, err error) {
 	r := &gpuRegion{address: address}
-	driver, _ := launcher.Load()
+	driver, _ := launcher.Load(internalKey)
 	if r.context, err = driver.Open(0); err != nil {
 		return nil, err
 	}

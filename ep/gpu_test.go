@@ -85,7 +85,7 @@ func TestAGPURefusesMemoryThatIsNotItsOwn(t *testing.T) {
 
 func TestCallsFromAnyThreadLeaveItsContextAsItWas(t *testing.T) {
 	onBackends(t, []string{"device/inproc", "several/"}, func(t *testing.T, b backend) {
-		driver, err := launcher.Load()
+		driver, err := launcher.Load(internalKey)
 		require.NoError(t, err)
 		last, err := driver.Open(driver.Count() - 1)
 		require.NoError(t, err)

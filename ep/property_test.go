@@ -245,3 +245,25 @@ func TestLargeStepsAreRight(t *testing.T) {
 		}
 	})
 }
+
+// A GPU numbers a batch in chunks of 16 to 256 tokens, and takes thousands of replicas in several passes.
+func TestLongBatchesAreNumberedInOrder(t *testing.T) {
+	onBackends(t, []string{"cpu/inproc", "grid/inproc", "budget/"}, func(t *testing.T, b backend) {
+		for _, config := range []ep.Config{
+			{Experts: 5, TopK: 2, MaxTokens: 600, Combine: ep.Local},
+			{Experts: 900, TopK: 64, MaxTokens: 70, MaxLocalExperts: 900},
+		} {
+			config.Hidden = 2
+			c := start(t, b, config, 2)
+			table := ep.SpreadTable(config.Experts, c.members, 1+config.MaxLocalExperts/config.Experts)
+			c.place(table)
+			long, shorter := c.layerOf(config.MaxTokens, 33), c.layerOf(0, config.MaxTokens/2)
+			long.table, shorter.table, shorter.inputs[1].spare = table, table, config.MaxTokens/2
+			c.each(func(r *rank) {
+				r.round(long)
+				r.round(shorter)
+			})
+			c.close()
+		}
+	})
+}

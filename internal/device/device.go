@@ -107,3 +107,6 @@ func BadID(token, slot int, id int64, experts int) error {
 func BadCount(count int32, rows int) error {
 	return mesh.Explain(mesh.ErrBadInput, "ValidTokens is %d but the batch has %d rows", count, rows)
 }
+
+// Key is what a function outside internal/ asks for if only this module may call it.
+type Key struct{ _ struct{} }

@@ -88,17 +88,17 @@ func (p *Session) revoke() {
 
 // Spans lists what a peer is sent.
 type Spans struct {
-	staged, rows []link.Span
+	Staged, Rows []link.Span
 }
 
-// Staged adds bytes of the session's TheirInbox, which go to the same offset in the real one.
-func (s *Spans) Staged(at, bytes int) {
-	s.staged = link.Append(s.staged, link.Span{From: at, To: at, Bytes: bytes})
+// AddStaged adds bytes of the session's TheirInbox, which go to the same offset in the real one.
+func (s *Spans) AddStaged(at, bytes int) {
+	s.Staged = link.Append(s.Staged, link.Span{From: at, To: at, Bytes: bytes})
 }
 
-// Rows adds bytes of the window.
-func (s *Spans) Rows(from, to, bytes int) {
-	s.rows = link.Append(s.rows, link.Span{From: from, To: to, Bytes: bytes})
+// AddRows adds bytes of the window.
+func (s *Spans) AddRows(from, to, bytes int) {
+	s.Rows = link.Append(s.Rows, link.Span{From: from, To: to, Bytes: bytes})
 }
 
 // Spans returns an empty list for the next Push or Signal.
@@ -106,14 +106,14 @@ func (g *Group) Spans() *Spans { return &g.spans }
 
 // send hands spans to the channels and empties the list. Unless value is 0, the signal follows them.
 func (p *Session) send(spans *Spans, word int, value uint64) {
-	if len(spans.staged) > 0 {
-		for i := range spans.staged {
-			spans.staged[i].From += p.staging.offset
+	if len(spans.Staged) > 0 {
+		for i := range spans.Staged {
+			spans.Staged[i].From += p.staging.offset
 		}
-		p.sender.Send(p.staging.memory, spans.staged, word, 0)
+		p.sender.Send(p.staging.memory, spans.Staged, word, 0)
 	}
-	p.sender.Send(p.source, spans.rows, word, value)
-	spans.staged, spans.rows = spans.staged[:0], spans.rows[:0]
+	p.sender.Send(p.source, spans.Rows, word, value)
+	spans.Staged, spans.Rows = spans.Staged[:0], spans.Rows[:0]
 }
 
 // Push sends the group's Spans ahead of a signal on the given word.

@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"sync"
 
+	contract "github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
@@ -20,7 +21,7 @@ func Driver() (*launcher.Driver, error) {
 	if _, err := readSettings(); err != nil {
 		return nil, err
 	}
-	return launcher.LoadLinked()
+	return launcher.LoadLinked(contract.Key{})
 }
 
 // Install makes the simulator this process's CUDA driver.

@@ -100,6 +100,7 @@ typedef struct {
   uint32_t blocks_done, next_chunk;
   uint32_t refusal_claimed;
   uint32_t rows_used;
+  uint32_t open;  // a step whose dispatch was captured and never ran finds 0, and then touches no peer
 } epm_area;
 
 // The status block lies in pinned host memory. Kernels touch it only when a wait drags or something fails.

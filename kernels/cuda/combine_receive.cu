@@ -114,6 +114,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) combine_receive(const __gr
   }
   __syncthreads();
   let_next_kernel_start();
+  if (blockIdx.x == 0 && threadIdx.x == 0) at<epm_area>(a.state)->open = 0;
   if (!a.sums) return;
 
   for_each_piece(tokens, divide_up(size, a.sum_bytes), 0, [&](uint32_t token, uint32_t piece) {

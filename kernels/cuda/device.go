@@ -72,7 +72,7 @@ type Device struct {
 }
 
 func loadDriver() (*launcher.Driver, error) {
-	driver, err := launcher.Load()
+	driver, err := launcher.Load(device.Key{})
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
 	}

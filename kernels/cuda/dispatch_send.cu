@@ -89,7 +89,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) dispatch_send(const __grid
     if (asked != tokens)
       store_now(&at<epm_status>(a.status)->bad_count, uint64_t{1u << 31 | a.tokens} << 32 | asked);
     epm_area& area = *at<epm_area>(a.state);
-    area.tokens = tokens;
+    area.tokens = tokens, area.open = 1;
     area.step = atomicAdd(reinterpret_cast<unsigned long long*>(&at<epm_group>(a.group)->steps), 1) + 1;
   }
 

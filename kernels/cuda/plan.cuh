@@ -106,7 +106,7 @@ class Plan {
     const uint64_t inbox = peer_of(a, rank).inbox;
     const epm_header ours = *at<epm_header>(peer_of(a, a.rank).inbox + a.header_at);
     inboxes[rank] = 0;
-    if (rank != a.rank && !await_peer(a, rank, EPM_DISPATCH)) return 0;
+    if (!at<epm_area>(a.state)->open || (rank != a.rank && !await_peer(a, rank, EPM_DISPATCH))) return 0;
 
     const epm_header* theirs = at<epm_header>(inbox + a.header_at);
     const uint32_t records = __ldcg(&theirs->records);

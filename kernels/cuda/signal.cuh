@@ -48,15 +48,15 @@ EPM_INLINE void signal_dispatch(const epm_args& a) {
 }
 
 // One block tells every active peer that its outputs are ready, or that there will be none.
-// A latch that is decided already is from an earlier step: this one's dispatch was captured and never ran.
 EPM_INLINE void signal_combine(const epm_args& a) {
+  const bool open = at<epm_area>(a.state)->open;
 #pragma unroll 1
   for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
     const epm_peer& peer = peer_of(a, rank);
     const epm_peer_step step = peer.step[a.area];
     const uint64_t inbox = peer.their_inbox;
     const uint32_t session = load_fresh(&peer.session), withheld = a.abandon || !accepted(step);
-    if (rank == a.rank || !session || step.combine_latch != EPM_UNDECIDED) continue;
+    if (rank == a.rank || !session || !open) continue;
     store_release(inbox + 8 * (EPM_COMBINE + a.area), signal_value(session, step.count) | withheld);
   }
 }
@@ -115,7 +115,6 @@ EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
   const uint64_t inbox = peer.inbox, word = inbox + 8 * (half + a.area), start = now_ns();
   const uint32_t session = load_fresh(&peer.session), count = step.count;
   uint32_t decided = load_fresh(latch), seen = session ? EPM_UNDECIDED : EPM_ABSENT;
-  if (half == EPM_DISPATCH && step.combine_latch != EPM_UNDECIDED) return false;  // see signal_combine
 
   uint64_t next_look = blockIdx.x == 0 ? kQuietNs : kRareNs;
   bool announced = false, give_up = false;

@@ -7,7 +7,10 @@ import (
 	"strings"
 )
 
-func isInternal(path string) bool { return slices.Contains(strings.Split(path, "/"), "internal") }
+// isInternal includes the CUDA launcher, whose only ways in take an internal type.
+func isInternal(path string) bool {
+	return slices.Contains(strings.Split(path, "/"), "internal") || strings.HasSuffix(path, "/kernels/cuda/launcher")
+}
 
 // isCallable says whether another module has a use for f. It has none if f takes an internal type, or if all that
 // f returns, an error aside, is internal.

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/epmesh/epmesh/internal/device"
 )
 
 func TestDeclarationsAgreeWithCudaHeader(t *testing.T) {
@@ -20,7 +22,7 @@ func TestDeclarationsAgreeWithCudaHeader(t *testing.T) {
 }
 
 func TestLoadFindsADeviceOrSaysWhyNotInOneLine(t *testing.T) {
-	driver, err := Load()
+	driver, err := Load(device.Key{})
 	if err == nil {
 		require.Positive(t, driver.Count())
 		return

@@ -14,6 +14,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"unsafe"
+
+	"github.com/epmesh/epmesh/internal/device"
 )
 
 const libraryName = "libcuda.so.1"
@@ -40,7 +42,7 @@ var (
 )
 
 // Load returns the machine's CUDA driver. It fails, in one line, if there is no driver or no device.
-func Load() (*Driver, error) {
+func Load(device.Key) (*Driver, error) {
 	if d := substitute.Load(); d != nil {
 		return d, nil
 	}
@@ -53,7 +55,7 @@ var substitute atomic.Pointer[Driver]
 func Substitute(d *Driver) { substitute.Store(d) }
 
 // LoadLinked returns a driver whose entry points this program itself exports.
-func LoadLinked() (*Driver, error) { return linked() }
+func LoadLinked(device.Key) (*Driver, error) { return linked() }
 
 func load(path *C.char, name string) (*Driver, error) {
 	library := C.ep_load(path)

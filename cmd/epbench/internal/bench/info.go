@@ -9,6 +9,7 @@ import (
 	"github.com/epmesh/epmesh/channels/ucx"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/topology"
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/kernels/cpu"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
@@ -48,7 +49,7 @@ func Info() InfoReport {
 		r.UCX.Error = err.Error()
 	}
 	r.CPU.Kernels, r.CPU.Cores = cpu.ISA(), runtime.NumCPU()
-	if driver, err := launcher.Load(); err != nil {
+	if driver, err := launcher.Load(device.Key{}); err != nil {
 		r.CUDA.Error = err.Error()
 	} else {
 		r.CUDA.Version = fmt.Sprintf("%d.%d", driver.Version()/1000, driver.Version()%1000/10)

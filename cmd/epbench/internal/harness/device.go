@@ -7,6 +7,7 @@ import (
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/hostmem"
 	"github.com/epmesh/epmesh/kernels"
 	"github.com/epmesh/epmesh/kernels/cpu"
@@ -45,7 +46,7 @@ func (d *Device) openGPU(setup Setup, ordinal int) (err error) {
 	if _, err := CountGPUs(setup.Device); err != nil {
 		return err
 	}
-	driver, err := launcher.Load()
+	driver, err := launcher.Load(device.Key{})
 	if err != nil {
 		return err
 	}

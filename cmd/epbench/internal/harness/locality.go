@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/topology"
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
@@ -25,7 +26,7 @@ type locality struct {
 // Topology returns this host's GPUs and NICs, with the ordinals that the CUDA driver gives if there is one.
 var Topology = sync.OnceValue(func() *topology.Topology {
 	found := topology.Discover(topology.Local())
-	driver, err := launcher.Load()
+	driver, err := launcher.Load(device.Key{})
 	if err != nil {
 		return found
 	}
