@@ -132,10 +132,13 @@ func (m *Mesh) MaxRanks() int { return m.inner().MaxRanks() }
 
 // Peers returns the other ranks that are connected now, in order. A rank that has joined in the
 // background shows here first; it takes part in a group's steps only once the group activates it.
+// A rank that has begun to close its mesh is left out.
 func (m *Mesh) Peers() []int {
 	var ranks []int
 	for _, p := range m.inner().Peers() {
-		ranks = append(ranks, p.Rank)
+		if p.Stays() {
+			ranks = append(ranks, p.Rank)
+		}
 	}
 	return ranks
 }

@@ -2,6 +2,7 @@ package channels_test
 
 import (
 	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/channels/inproc"
 	"github.com/epmesh/epmesh/channels/rendezvous"
+	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 // How ranks meet, fail and part is tested with the groups that live on a mesh, in package ep.
@@ -71,4 +73,24 @@ func TestAPeerThatIsRefusedBeforeWeWaitForItIsReported(t *testing.T) {
 		}},
 	})
 	require.ErrorIs(t, err, channels.ErrMismatch)
+}
+
+func TestARankThatIsClosingIsNotAmongThePeers(t *testing.T) {
+	store, network := rendezvous.Memory(), &inproc.Network{}
+	connect := func(rank int, members ...int) *channels.Mesh {
+		m, err := channels.Connect(t.Context(), channels.Config{Rank: rank, Members: members, MaxRanks: 2, Store: store, Transport: network})
+		require.NoError(t, err)
+		t.Cleanup(func() { m.Close() })
+		return m
+	}
+	staying, closing := connect(0, 0), connect(1, 0, 1)
+	peersAre := func(want ...int) func() bool { return func() bool { return slices.Equal(want, staying.Peers()) } }
+	require.Eventually(t, peersAre(1), 10*time.Second, time.Millisecond)
+
+	slow := make(chan struct{})
+	defer close(slow)
+	_, err := (*mesh.Mesh)(closing).Use("something that is slow to close", func() { <-slow })
+	require.NoError(t, err)
+	go closing.Close()
+	require.Eventually(t, peersAre(), 10*time.Second, time.Millisecond)
 }

@@ -22,5 +22,6 @@
 //
 // When a peer dies or closes, its requests fail with channels.ErrGone. A peer that holds up a transfer for
 // the mesh's timeout is dropped from the mesh, with channels.ErrTimeout. A message that is not yet matched
-// can wait for ever. After an error, the destination may hold part of the data.
+// can wait for ever, unless a group needs this rank in Agree: see [Request.Wait].
+// After an error, the destination may hold part of the data.
 package p2p

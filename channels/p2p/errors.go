@@ -25,7 +25,7 @@ var errClosed = mesh.Explain(mesh.ErrClosed, "the endpoint is closed")
 // kinds numbers the failures for the wire. The first stands for all others, since a peer that fails for
 // reasons of its own has given up.
 var kinds = []error{
-	ErrCanceled, ErrBadInput, ErrTooLarge, ErrReleased, mesh.ErrGone, mesh.ErrTimeout, mesh.ErrMismatch,
+	ErrCanceled, ErrBadInput, ErrTooLarge, ErrReleased, mesh.ErrGone, mesh.ErrTimeout, mesh.ErrMismatch, mesh.ErrAgreeing,
 }
 
 func kindOf(err error) int {

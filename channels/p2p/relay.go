@@ -208,6 +208,9 @@ func (r *relay) wait(request *Request, m *member) error {
 		case <-r.ctx.Done():
 			return context.Cause(r.ctx)
 		case <-tick.C:
+			if summons := r.endpoint.mesh.Summons(); summons != nil {
+				return summons
+			}
 			watchdog.Check()
 		}
 	}

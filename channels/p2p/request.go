@@ -3,6 +3,7 @@ package p2p
 import (
 	"context"
 	"fmt"
+	"time"
 )
 
 // Request is a transfer that has been posted. One that was refused is done at once, with the reason as
@@ -40,15 +41,31 @@ func (r *Request) Test() (done bool, err error) {
 
 // Wait returns when the request is done. If the context ends first, the request goes on and keeps its
 // buffers: wait again, or cancel it and then wait.
+//
+// If a group on this mesh has been waiting in Agree for this rank for a quarter of the timeout, Wait cancels the
+// request, so that the caller can follow before it is dropped. The error is then ep.ErrAgreeing and [ErrCanceled].
 func (r *Request) Wait(ctx context.Context) error {
 	if done, err := r.Test(); done {
 		return err
 	}
-	select {
-	case <-r.done:
-		return wrap(r.err)
-	case <-ctx.Done():
-		return fmt.Errorf("p2p: the request is not done: %w", context.Cause(ctx))
+	tick := time.NewTicker(r.endpoint.mesh.CheckInterval())
+	defer tick.Stop()
+	var summons error
+	for {
+		select {
+		case <-r.done:
+			if summons != nil && r.err != nil {
+				return wrap(fmt.Errorf("%w (%w)", summons, r.err))
+			}
+			return wrap(r.err)
+		case <-ctx.Done():
+			return fmt.Errorf("p2p: the request is not done: %w", context.Cause(ctx))
+		case <-tick.C:
+			if summons = r.endpoint.mesh.Summons(); summons != nil {
+				tick.Stop()
+				r.Cancel()
+			}
+		}
 	}
 }
 

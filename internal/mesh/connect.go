@@ -95,7 +95,7 @@ func (m *Mesh) awaitSince(ctx context.Context, ranks []int, before []slot) ([]*P
 }
 
 func (m *Mesh) awaitOne(ctx context.Context, rank int, before slot) (*Peer, error) {
-	if before.peer != nil && before.peer.Err() == nil {
+	if before.peer != nil && before.peer.Stays() {
 		return before.peer, nil
 	}
 

@@ -23,6 +23,8 @@ const (
 	topicReady   = "ready"
 	topicProbe   = "probe"
 	topicBlocked = "blocked"
+	topicAlive   = "alive"
+	topicLeaving = "leaving"
 	topicBye     = "bye"
 	topicDropped = "dropped"
 )

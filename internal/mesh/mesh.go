@@ -57,6 +57,8 @@ type Mesh struct {
 	waits     atomic.Int32   // waits that drag, on all ranks
 	waitsOn   []atomic.Int32 // and by rank
 	handlers  sync.Map       // topic to Handler
+	watches   sync.Map       // topic to *Watch
+	summoners sync.Map       // group to Summoner
 	badSecret atomic.Bool    // a caller has been turned away for it
 	mu        sync.Mutex
 	slots     []slot
@@ -198,6 +200,9 @@ func (m *Mesh) shutDown() {
 		stops = append(stops, stop)
 	}
 	m.mu.Unlock()
+	for _, p := range m.Peers() { // before they hear from a user that closes, and look for this rank's successor
+		p.Send(topicLeaving, nil)
+	}
 	var stopping sync.WaitGroup // side by side, since one may wait for a GPU on which another's kernel waits
 	for _, stop := range stops {
 		stopping.Go(stop)

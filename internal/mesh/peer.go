@@ -28,6 +28,8 @@ type Peer struct {
 	failing   sync.Once
 	err       atomic.Pointer[error]
 	done      chan struct{}
+	leaving   atomic.Bool  // the connection is about to end
+	aliveAt   atomic.Int64 // when it last answered a probe
 	blockedAt atomic.Int64 // when it last said that it was waiting for a third rank
 
 	delivering  sync.Mutex // keeps a topic's messages in order
@@ -55,6 +57,15 @@ func (p *Peer) Err() error {
 	return nil
 }
 
+// Stays reports whether the connection works, and neither end has begun to close it.
+func (p *Peer) Stays() bool { return !p.leaving.Load() }
+
+// Answers reports whether the peer's process has answered a probe lately, whatever its caller is doing.
+func (p *Peer) Answers() bool {
+	at := time.Duration(p.aliveAt.Load())
+	return at != 0 && Now()-at < p.mesh.Timeout()/2
+}
+
 // Done is closed when the connection has failed.
 func (p *Peer) Done() <-chan struct{} { return p.done }
 
@@ -66,13 +77,16 @@ func (p *Peer) Leave(why error) { p.fail(why, topicBye) }
 
 func (p *Peer) fail(why error, lastWord string) {
 	p.failing.Do(func() {
-		if lastWord != "" {
+		if p.leaving.Store(true); lastWord != "" {
 			p.Send(lastWord, nil)
 		}
 		p.Link.Close()
 		p.err.Store(&why)
 		_ = p.conn.SetWriteDeadline(time.Now().Add(Linger)) // fails only if it is closed already
 		close(p.done)
+		for _, w := range p.mesh.watches.Range {
+			w.(*Watch).note(p)
+		}
 		p.mesh.Logger().Debug("connection ended", "peer", p.Rank, "why", why)
 	})
 }
@@ -138,8 +152,13 @@ func (p *Peer) read() {
 			if p.mesh.waits.Load() > p.mesh.waitsOn[p.Rank].Load() {
 				p.Send(topicBlocked, nil)
 			}
+			p.Send(topicAlive, nil)
 		case topic == topicBlocked:
 			p.blockedAt.Store(int64(Now()))
+		case topic == topicAlive:
+			p.aliveAt.Store(int64(Now()))
+		case topic == topicLeaving:
+			p.leaving.Store(true)
 		default:
 			p.keep(topic, body)
 			p.deliver(topic)
@@ -155,6 +174,9 @@ func (p *Peer) keep(topic string, body []byte) {
 	close(p.arrived)
 	p.arrived = make(chan struct{})
 	p.mu.Unlock()
+	if w, watched := p.mesh.watches.Load(topic); watched {
+		w.(*Watch).note(p)
+	}
 	if flooded {
 		p.Drop(Explain(ErrGone, "rank %d sent over %d bytes of control messages that nothing here reads", p.Rank, maxUnread))
 	}

@@ -63,6 +63,14 @@ func (w *Watchdog) End() {
 
 // Check probes or drops the peer when that is due. Call it at least every CheckInterval.
 func (w *Watchdog) Check() {
+	if late := w.Judge(MaxTimeouts); late != nil {
+		w.peer.Drop(late)
+	}
+}
+
+// Judge is Check for a caller that drops the peer itself, if at all. It returns why the peer is too late, and
+// excuses one that is blocked on a third rank for the given number of timeouts.
+func (w *Watchdog) Judge(timeouts int) error {
 	p, now := w.peer, Now()
 	timeout := p.mesh.Timeout()
 	if now-w.checked > timeout/2 && w.woke <= w.start {
@@ -72,14 +80,22 @@ func (w *Watchdog) Check() {
 
 	switch since := max(w.start, w.woke, time.Duration(p.blockedAt.Load())); {
 	case now-since >= timeout:
-		p.Drop(Explain(ErrTimeout, "rank %d did not answer within %v", p.Rank, timeout))
-	case (now-max(w.start, w.woke))/MaxTimeouts >= timeout:
-		p.Drop(Explain(ErrTimeout, "rank %d has waited for others for %d times %v: do all ranks make their calls in one order?",
-			p.Rank, MaxTimeouts, timeout))
+		return Explain(ErrTimeout, "rank %d did not answer within %v", p.Rank, timeout)
+	case (now-max(w.start, w.woke))/time.Duration(timeouts) >= timeout:
+		return Explain(ErrTimeout, "rank %d has waited for others for %d times %v: do all ranks make their calls in one order?",
+			p.Rank, timeouts, timeout)
 	case now-w.probed >= timeout/probesPerTimeout:
 		w.probed = now
 		p.Send(topicProbe, nil)
 	}
+	return nil
+}
+
+// Excuse makes this rank report itself as blocked to every peer, until the function returned is called.
+// It is for a wait that is making progress.
+func (m *Mesh) Excuse() (end func()) {
+	m.countWait(m.Rank(), 1)
+	return func() { m.countWait(m.Rank(), -1) }
 }
 
 // CheckInterval is how often a watchdog wants to be checked.
