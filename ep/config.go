@@ -98,6 +98,10 @@ type Config struct {
 	// InFlight is how many steps may be open at once: 1, or by default 2. Each has its own buffers.
 	InFlight int
 
+	// Quorum is the fewest ranks that may go on after [Group.Agree]. With more than half of those that can be
+	// active, only one side of a partition serves. By default any number may.
+	Quorum int
+
 	// Members lists the ranks that the group starts with, this one included. The default is those that the
 	// mesh started with, so set it for a group that opens after ranks have joined or left.
 	Members []int
@@ -142,6 +146,7 @@ func (c Config) check() error {
 		{"ScaleLayout", int(c.ScaleLayout), 0, int(PackedUE8M0)},
 		{"MaxLocalExperts", c.MaxLocalExperts, 0, c.Experts},
 		{"InFlight", c.InFlight, 1, wire.MaxAreas},
+		{"Quorum", c.Quorum, 0, wire.MaxRanks},
 		{"the length of Name", len(c.Name), 0, maxName},
 	} {
 		if field.value < field.least || field.value > field.most {
@@ -181,6 +186,8 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 		Batched: c.Layout == Batched, Alignment: c.Alignment, Scales: wire.ScaleOrder(c.ScaleLayout),
 	})
 	switch rows := max(l.Capacity, maxRanks*c.MaxTokens*c.TopK); {
+	case members < c.Quorum:
+		return nil, fmt.Errorf("the config's Quorum is %d but the group starts with %d ranks", c.Quorum, members)
 	case maxLocal < share:
 		return nil, fmt.Errorf("MaxLocalExperts is %d but %d experts on %d ranks need %d", maxLocal, c.Experts, members, share)
 	case rows > math.MaxInt32:
@@ -200,7 +207,7 @@ func (c Config) settings() []link.Setting {
 		{"Hidden", c.Hidden}, {"Experts", c.Experts}, {"TopK", c.TopK}, {"MaxTokens", c.MaxTokens},
 		{"Element", c.Element}, {"Wire", c.Wire}, {"RowBytes", c.RowBytes}, {"ScaleBytes", c.ScaleBytes},
 		{"Combine", c.Combine}, {"Layout", c.Layout}, {"Alignment", c.Alignment}, {"ScaleLayout", c.ScaleLayout},
-		{"MaxLocalExperts", c.MaxLocalExperts}, {"InFlight", c.InFlight},
+		{"MaxLocalExperts", c.MaxLocalExperts}, {"InFlight", c.InFlight}, {"Quorum", c.Quorum},
 	} {
 		list = append(list, link.Setting{Name: s.name, Value: fmt.Sprint(s.value)})
 	}

@@ -30,6 +30,7 @@ func TestRanksWithDifferentSettingsAreRefusedByName(t *testing.T) {
 			{"Wire", "plain", "fp8", func(_ *channels.Config, c *ep.Config) { c.Wire = ep.FP8 }},
 			{"Combine", "exact", "local", func(_ *channels.Config, c *ep.Config) { c.Combine = ep.Local }},
 			{"InFlight", "2", "1", func(_ *channels.Config, c *ep.Config) { c.InFlight = 1 }},
+			{"Quorum", "0", "2", func(_ *channels.Config, c *ep.Config) { c.Quorum = 2 }},
 			{"MaxRanks", "2", "5", func(c *channels.Config, _ *ep.Config) { c.MaxRanks = 5 }},
 		} {
 			c := newCluster(t, b, small, 2)

@@ -21,6 +21,9 @@ var (
 	ErrAbandoned = exchange.ErrAbandoned
 	// ErrAgreeing is for a peer that has gone into [Group.Agree], and waits for this rank to follow.
 	ErrAgreeing = exchange.ErrAgreeing
+	// ErrNoQuorum is from an Agree that leaves fewer ranks than the config's Quorum, and then from every
+	// dispatch until [Group.Activate] has made up the number.
+	ErrNoQuorum = exchange.ErrNoQuorum
 )
 
 // PartialError says that a call went on without some ranks. [errors.Is] finds the reasons in it.

@@ -105,9 +105,9 @@ func (c *cluster) settle(survivors []int) {
 	c.rounds(1)
 }
 
-// To each of three peers a rank sends a notice, three votes, and four messages for the new session.
+// To each of three peers a rank sends a notice, two votes, the decision, and five messages for the new session.
 func TestSurvivorsAgreeWhateverBefallsARankDuringAgree(t *testing.T) {
-	atEveryMessage(t, 3*8, func(c *cluster, f *fuse) {
+	atEveryMessage(t, 3*9, func(c *cluster, f *fuse) {
 		victim, other := f.messages%4, (f.messages+1+f.messages/4%3)%4
 		f.lay(c, victim, other)
 		c.open(0, 1, 2, 3)
@@ -133,7 +133,7 @@ func TestSurvivorsAgreeWhateverBefallsARankDuringAgree(t *testing.T) {
 }
 
 func TestTheGroupGoesOnWhateverBefallsANewcomerDuringActivate(t *testing.T) {
-	atEveryMessage(t, 3*4, func(c *cluster, f *fuse) {
+	atEveryMessage(t, 3*5, func(c *cluster, f *fuse) {
 		f.lay(c, 3, f.messages%3)
 		c.open(0, 1, 2)
 		c.add(3)

@@ -93,7 +93,7 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	g.life.Lock()
 	defer g.life.Unlock()
 	g.inner, err = exchange.Open(g.mesh, exchange.Config{
-		Name: g.config.Name, Layout: layout, Settings: g.config.settings(), NewEngine: g.config.Device.NewEngine,
+		Name: g.config.Name, Layout: layout, Settings: g.config.settings(), Quorum: g.config.Quorum, NewEngine: g.config.Device.NewEngine,
 		Stop: func() { g.Close() }, Discard: g.discard,
 	})
 	if err != nil {

@@ -37,7 +37,10 @@ func (g *Group) Active() []int {
 // Activate lets ranks take part in steps: new ones, masked ones, or new incarnations of failed ones. Each
 // of them must name this rank in its own Activate, or be in [Open]. This rank's own number is ignored.
 // If some cannot be activated the others still are, and the error is a [*PartialError].
-// The placement stays as it is. A context that ends midway costs the connections to those ranks.
+// The placement stays as it is. A context that ends midway fails only this call, here and on those ranks.
+//
+// If an active rank has gone into [Group.Agree] instead, the reason is [ErrAgreeing], on the newcomers too:
+// agree, and then activate them again.
 //
 // Like Mask, Barrier and Agree, it is for between steps; on a GPU, synchronise their streams first.
 // Addresses and captured graphs stay valid.
@@ -84,10 +87,12 @@ func (g *Group) Barrier(ctx context.Context) error {
 type Agreement struct {
 	// Ranks are left, in order. They are now exactly the active ranks of each of them.
 	Ranks []int
-	// FailedStep is the earliest step that any of them saw fail since the last agreement, or 0 for none.
+	// FailedStep is the earliest step that any of them saw fail since the last agreement, or that only
+	// some of them began, or 0 for none.
 	// Steps count from 1, and a rank that joins takes up the group's count.
 	FailedStep uint64
 	// Repeat is how many of this rank's latest steps are FailedStep or later. It can differ between ranks.
+	// If all ranks agree as soon as a call fails, it is at most twice the number of steps that they overlap.
 	Repeat int
 }
 
@@ -100,15 +105,13 @@ type Agreement struct {
 // would all be lost to fewer that take no part. A rank that is not among the survivors gets the agreement
 // and channels.ErrDropped, and can come back through [Group.Activate]. So can one whose context ends
 // midway: it has left the others, who go on without it.
+//
+// If fewer ranks are left than the config's Quorum, they get the agreement and [ErrNoQuorum].
 func (g *Group) Agree(ctx context.Context) (Agreement, error) {
 	if err := g.betweenSteps("Agree"); err != nil {
 		return Agreement{}, err
 	}
 	defer g.mu.Unlock()
 	settled, err := g.inner.Agree(ctx)
-	agreement := Agreement{Ranks: settled.Ranks, FailedStep: settled.FailedStep}
-	if settled.FailedStep != 0 && settled.Steps >= settled.FailedStep {
-		agreement.Repeat = int(settled.Steps-settled.FailedStep) + 1
-	}
-	return agreement, wrap(err)
+	return Agreement{Ranks: settled.Ranks, FailedStep: settled.FailedStep, Repeat: settled.Repeat}, wrap(err)
 }

@@ -69,6 +69,9 @@ func (g *Group) sendDispatch(batch *Batch) (Step, error) {
 	if !g.open {
 		return Step{}, errClosed
 	}
+	if err := g.inner.CheckQuorum(); err != nil {
+		return Step{}, wrap(err)
+	}
 	for i := range g.areas {
 		a := &g.areas[i]
 		if a.stage != free {

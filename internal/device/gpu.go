@@ -105,12 +105,23 @@ type Fault struct {
 	Lost             bool
 }
 
+// Stall is a kernel's long wait for one rank.
+type Stall struct {
+	Word int // of the signal that it needs
+	// Sent has the low half of the last signal to that rank on each word of a step, from wire.Dispatch on.
+	Sent [2 * wire.MaxAreas]uint32
+	// Blocks says that the group sends nothing more until the wait ends, as it has one stream and no graph.
+	Blocks bool
+}
+
 // StatusBlock is how the host and running kernels talk. No method calls the driver or blocks.
 type StatusBlock interface {
 	// SetTimeout bounds a kernel's wait for a peer that is not sent copies, when no verdict comes.
 	SetTimeout(time.Duration)
 	// Waiting is 0 unless a wait for the rank drags, and differs from one wait to the next.
 	Waiting(rank int) uint64
+	// Stalled describes a wait for the rank that has lasted for some milliseconds, if there is one.
+	Stalled(rank int) (Stall, bool)
 	// GiveUp ends the waits for a rank in the given session.
 	GiveUp(rank int, session uint32)
 	// Masked returns the last session with the rank that a kernel ended.

@@ -69,7 +69,7 @@ func (cpuBackend) beforeHostWait()                    {}
 func (cpuBackend) status() (*Report, error)           { return nil, nil }
 func (cpuBackend) forgetFaults()                      {}
 
-func (b cpuBackend) afterMask()             { b.g.releaseRetired() }
+func (b cpuBackend) afterMask()             { b.g.releaseRetired(b.g.flush) }
 func (b cpuBackend) release()               { b.g.driver.Release() }
 func (b cpuBackend) steps() (uint64, error) { return b.g.steps.Load(), nil }
 

@@ -1,7 +1,6 @@
 package exchange
 
 import (
-	"context"
 	"encoding/json"
 	"log/slog"
 	"slices"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/epmesh/epmesh/channels/inproc"
 	"github.com/epmesh/epmesh/channels/rendezvous"
+	"github.com/epmesh/epmesh/internal/membership"
 	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
@@ -49,70 +49,50 @@ func FuzzGreeting(f *testing.F) {
 	for _, window := range []string{"3", "4", "5", "6", "none"} {
 		for _, at := range []int{0, -256, 8, 1 << 40} {
 			host := memoryOffer{Window: []byte(window), Inboxes: []byte("6"), InboxAt: at}
-			f.Add(mesh.Encode(greeting{Nonce: 1, MaxLocal: 2, Host: host}), mesh.Encode(greeting{Maps: true, Imports: true}), []byte("{}"), false)
+			f.Add(mesh.Encode(greeting{MaxLocal: 2, Host: host}), mesh.Encode(greeting{Maps: true, Imports: true}), []byte("{}"), false)
 			f.Add(mesh.Encode(greeting{MaxLocal: 4, Host: host}), []byte("{}"), mesh.Encode(greeting{Inbox: []byte(window)}), at == 0)
 		}
 	}
 	f.Add([]byte(`{"MaxLocal":-1}`), []byte("null"), []byte("null"), true)
-	f.Add([]byte(`{"MaxLocal":1}`), []byte(`{"Refusal":"no","Mismatch":true}`), []byte("{}"), true)
+	f.Add([]byte(`{"MaxLocal":1}`), []byte(`{"Refusal":"no"}`), []byte("{}"), true)
 	f.Add([]byte("["), []byte{}, []byte{}, false)
 	f.Fuzz(func(t *testing.T, offer, answer, inbox []byte, copies bool) {
-		groups := twoGroups(t, copies)
-		g := groups[0]
-		for _, body := range [][]byte{offer, answer, inbox, []byte("{}"), []byte("{}")} {
-			groups[1].mesh.Peer(0).Send(g.topic("join"), body)
+		g := twoGroups(t, copies)[0]
+		m := g.members
+		m.conns[1], m.candidates = g.mesh.Peer(1), map[int]*candidate{}
+		m.Offer(1)
+		for round, payload := range [][]byte{offer, answer, inbox} {
+			if _, err := m.Accept(1, membership.Round(round), 7, payload); err != nil {
+				m.Discard(1, err)
+				break
+			}
 		}
-		faults, err := g.Activate(t.Context(), []int{1})
-		require.NoError(t, err)
-		require.Equal(t, len(faults) == 0, slices.Contains(g.Active(), 1))
+		require.NoError(t, m.err)
+		require.Equal(t, len(m.faults) == 0, slices.Contains(g.Active(), 1))
 	})
 }
 
-// A notice ends a session only if it can be read and names that session.
+// A notice ends a session only if it can be read and names that session. A stall ends none by itself.
 func FuzzNotice(f *testing.F) {
 	const session = 7
 	f.Add(mesh.Encode(notice{Session: session, Kind: noticeAgreeing}))
 	f.Add(mesh.Encode(notice{Session: session + 1, Kind: noticeMasked}))
 	f.Add([]byte(`{"Session":7,"Kind":-5,"Last":[1,2,3,4,5,6,7,8,9]}`))
 	f.Add([]byte(`{"Session":7,`))
+	for _, word := range []int{-1, wire.Dispatch, wire.Barrier + 1, 99} {
+		f.Add(mesh.Encode(notice{Session: session, Kind: noticeStalled, Stall: stall{Word: word, Blocks: true}}))
+	}
 	f.Fuzz(func(t *testing.T, body []byte) {
 		g := twoGroups(t, false)[0]
 		p := &Session{Rank: 1, g: g, peer: g.mesh.Peer(1), id: session}
-		p.parted, p.part = context.WithCancelCause(t.Context())
 		p.release() // so that the notice waits for no signals
 		g.sessions[1].Store(p)
 
 		g.takeNotice(p.peer, body)
 		var n notice
-		require.Equal(t, json.Unmarshal(body, &n) == nil && n.Session == session, p.cause() != nil)
-	})
-}
-
-// Any two votes merge to the same knowledge in either order, and leave survivors that all trust each other.
-func FuzzVote(f *testing.F) {
-	f.Add(mesh.Encode(vote{Known: knowledge{Heard: []int{2, 0}, GaveUp: [][2]int{{0, 1}}, FailedStep: 4}}),
-		mesh.Encode(vote{Final: true, Known: knowledge{Heard: []int{1, 1}, GaveUp: [][2]int{{1, 0}, {2, 2}}, FailedStep: 3}}))
-	f.Add([]byte(`{"Known":{"Heard":[8]}}`), []byte(`{"Known":{"GaveUp":[[-1],[1,2,3]]}}`))
-	f.Add([]byte("null"), []byte("{"))
-	f.Fuzz(func(t *testing.T, first, second []byte) {
-		const ranks = 8
-		var votes []knowledge
-		for _, body := range [][]byte{first, second} {
-			if v, ok := decodeVote(body, ranks); ok {
-				votes = append(votes, v.Known)
-			}
-		}
-		var forward, backward knowledge
-		for i := range votes {
-			forward.merge(votes[i])
-			backward.merge(votes[len(votes)-1-i])
-		}
-		require.True(t, forward.equal(backward))
-
-		survivors := forward.survivors()
-		require.False(t, slices.ContainsFunc(survivors, func(rank int) bool { return rank < 0 || rank >= ranks }))
-		for _, edge := range forward.GaveUp {
-			require.False(t, slices.Contains(survivors, edge[0]) && slices.Contains(survivors, edge[1]), "%v", edge)
+		require.Equal(t, json.Unmarshal(body, &n) == nil && n.Session == session && n.Kind != noticeStalled, p.cause() != nil)
+		if theirs := p.claim.Load(); theirs != nil {
+			require.False(t, (&stall{Word: wire.Dispatch, Sent: theirs.Sent, Blocks: true}).deadlocks(theirs), "it has had all that was sent")
 		}
 	})
 }

@@ -25,8 +25,11 @@ import (
 var (
 	ErrMasked    = errors.New("rank is masked")
 	ErrAbandoned = errors.New("step was abandoned")
-	ErrAgreeing  = errors.New("peer is waiting in Agree")
+	ErrAgreeing  = mesh.ErrAgreeing
 )
+
+// ErrNoQuorum is for a rank that must not serve. Package ep documents it.
+var ErrNoQuorum = errors.New("too few ranks are left")
 
 // ErrClosed is returned by every call on a closed group.
 var ErrClosed = fmt.Errorf("the group is %w", mesh.ErrClosed)
@@ -42,6 +45,7 @@ type Config struct {
 	Name      string
 	Layout    *wire.Layout
 	Settings  []link.Setting
+	Quorum    int
 	NewEngine func(device.Setup) (device.Engine, error)
 	Stop      func()                        // closes the group, should the mesh close first
 	Discard   func(area int, serial uint64) // see device.Setup
@@ -63,6 +67,7 @@ type Group struct {
 	region  link.Region
 
 	inboxes pool[link.Region]
+	members *members
 
 	ctx       context.Context // ends when the group begins to close
 	interrupt context.CancelCauseFunc
@@ -77,7 +82,6 @@ type Group struct {
 
 	steps      atomic.Uint64 // on a GPU the device counts instead
 	failedStep uint64
-	agreements uint64
 	unreported mesh.Faults
 	counters   []counters
 	fence      atomic.Uint32
@@ -105,7 +109,9 @@ func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 		g.leave()
 		return nil, err
 	}
+	g.members = newMembers(g)
 	on.Handle(g.topic("notice"), g.takeNotice)
+	on.SetSummoner(config.Name, g.summons)
 	return g, nil
 }
 
@@ -156,15 +162,17 @@ func (g *Group) bind(ctx context.Context) (context.Context, func()) {
 func (g *Group) Close() error {
 	err := g.backend.finish()
 	g.refresh()
-	g.drain(g.live)
+	g.flush(g.live)
 	g.mesh.Handle(g.topic("notice"), nil)
+	g.mesh.SetSummoner(g.config.Name, nil)
 	for rank := range g.sessions {
 		if p := g.sessions[rank].Swap(nil); p != nil {
-			p.notify(noticeClosed) // a masked rank too, as it may be waiting for our vote
+			p.notify(noticeClosed)
 			g.retired = append(g.retired, p)
 		}
 	}
-	g.releaseRetired()
+	g.members.machine.Close()
+	g.releaseRetired(g.flush)
 	g.inboxes.close()
 	g.backend.close()
 	g.leave()
@@ -175,23 +183,6 @@ func (g *Group) Close() error {
 func (g *Group) Free() error {
 	defer g.region.Close()
 	return g.Engine.Close()
-}
-
-// drain waits until nothing is left to send to the sessions, and drops those that take too long.
-func (g *Group) drain(sessions []*Session) {
-	start := mesh.Now()
-	for _, p := range sessions {
-		for p.sender != nil && !p.sender.Idle() {
-			waited := mesh.Now() - start
-			if waited > mesh.Linger {
-				p.peer.Drop(mesh.Explain(mesh.ErrTimeout, "rank %d does not take what is sent to it", p.Rank))
-				break
-			}
-			if !g.driver.Poll() {
-				mesh.Pause(waited, g.driver.InProcess())
-			}
-		}
-	}
 }
 
 // refresh brings the list of active sessions up to date with what kernels have done.

@@ -1,10 +1,8 @@
 package exchange
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh"
@@ -15,7 +13,7 @@ import (
 // greeting is what two ranks tell each other of their memory, in three rounds.
 type greeting struct {
 	// The offer: the settings, and how to map our window and the inbox for this session.
-	Nonce        uint32         `json:",omitempty"`
+	Refusal      string         `json:",omitempty"` // why there is no offer
 	Settings     []link.Setting `json:",omitempty"`
 	MaxLocal     int            `json:",omitempty"`
 	GPU          string         `json:",omitempty"`
@@ -39,7 +37,6 @@ type handshake struct {
 	g       *Group
 	peer    *mesh.Peer
 	session *Session
-	nonce   uint32
 
 	inbox        *inbox[link.Region]
 	theirLayout  *wire.Layout
@@ -55,8 +52,7 @@ type handshake struct {
 
 func (g *Group) newHandshake(peer *mesh.Peer) *handshake {
 	p := &Session{Rank: peer.Rank, g: g, peer: peer, source: g.region}
-	p.parted, p.part = context.WithCancelCause(context.Background())
-	return &handshake{g: g, peer: peer, session: p, nonce: rand.Uint32()}
+	return &handshake{g: g, peer: peer, session: p}
 }
 
 func (h *handshake) offer() (offer greeting, err error) {
@@ -66,7 +62,7 @@ func (h *handshake) offer() (offer greeting, err error) {
 	}
 	h.session.hold(h.inbox)
 	offer = greeting{
-		Nonce: h.nonce, Settings: g.config.Settings, MaxLocal: g.Layout.MaxLocal,
+		Settings: g.config.Settings, MaxLocal: g.Layout.MaxLocal,
 		Host: memoryOffer{g.region.Descriptor(), h.inbox.memory.Descriptor(), h.inbox.offset},
 	}
 	err = g.backend.offer(h, &offer)
@@ -83,7 +79,7 @@ func (h *handshake) answer(offer greeting) (answer greeting, err error) {
 	if offer.MaxLocal < 1 || offer.MaxLocal > l.Experts || !isInbox(offer.Host.InboxAt) || !isInbox(offer.Device.InboxAt) {
 		return answer, CorruptError(p.Rank)
 	}
-	p.id, h.theirLayout, h.theirInboxAt = max(1, h.nonce+offer.Nonce), l.WithMaxLocal(offer.MaxLocal), offer.Host.InboxAt
+	h.theirLayout, h.theirInboxAt = l.WithMaxLocal(offer.MaxLocal), offer.Host.InboxAt
 	if p.Rows, err = h.mapTheirs(offer.Host.Window, h.theirLayout.WindowBytes); err != nil {
 		return answer, err
 	}

@@ -162,6 +162,7 @@ func (w *proxy) judge(p *Session) bool {
 	if p.kernelWatchdog.Active() {
 		p.kernelWatchdog.Check()
 		w.cutShort(p)
+		p.compareCalls(p.kernelWaitFrom, func() (stall, bool) { return p.kernelStall(status) })
 	}
 	if p.cause() != nil {
 		status.GiveUp(p.Rank, p.id)

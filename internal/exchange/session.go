@@ -1,7 +1,6 @@
 package exchange
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -38,13 +37,13 @@ type Session struct {
 
 	active  atomic.Bool
 	verdict atomic.Pointer[error] // why its signals will not come; the connection may know too
-	agreed  bool                  // an agreement has taken its end into account
+
+	summonedAt atomic.Int64          // when the peer said that it waits in Agree, or answered if it no longer does
+	claim      atomic.Pointer[stall] // the peer's latest word of a wait that drags
+	claimedAt  atomic.Int64          // when this rank last sent one
 
 	watchdog     mesh.Watchdog // for a wait on the host
 	watchdogWord int           // the signal that it is for
-
-	parted context.Context // ends when the peer says that it will not vote either
-	part   context.CancelCauseFunc
 
 	// For a peer that is sent copies.
 	sender  link.Sender
@@ -157,24 +156,15 @@ func (g *Group) mask(p *Session, why error) error {
 func (p *Session) release() {
 	p.releasing.Lock()
 	defer p.releasing.Unlock()
-	if p.released.Swap(true) {
-		return
-	}
-	for _, resource := range slices.Backward(p.held) {
-		resource.Close()
+	if !p.released.Swap(true) {
+		p.letGo(0)
 	}
 }
 
-// releaseRetired frees the memory of every session that has ended. On a GPU that waits for the device.
-func (g *Group) releaseRetired() {
-	for rank := range g.sessions {
-		if p := g.sessions[rank].Load(); p != nil && !p.active.Load() && !p.released.Load() {
-			g.retired = append(g.retired, p)
-		}
+// letGo frees all but the first so many of the session's resources.
+func (p *Session) letGo(keep int) {
+	for _, resource := range slices.Backward(p.held[keep:]) {
+		resource.Close()
 	}
-	g.drain(g.retired)
-	for _, p := range g.retired {
-		p.release()
-	}
-	g.retired = nil
+	p.held = p.held[:keep]
 }

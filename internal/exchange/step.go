@@ -1,8 +1,6 @@
 package exchange
 
 import (
-	"errors"
-
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh"
 )
@@ -123,5 +121,3 @@ func CorruptError(peer int) error {
 func revokedError(peer int) error {
 	return mesh.Explain(mesh.ErrDropped, "rank %d gave up on this rank while its rows were being read", peer)
 }
-
-func isSuspended(p *Session) bool { return errors.Is(p.cause(), ErrAgreeing) }

@@ -76,7 +76,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Session, arriv
 			start, moved = now, now
 		}
 		if now-start > dragging {
-			if err = g.keepWatchdog(ctx, word); err != nil {
+			if err = g.keepWatchdog(ctx, word, start); err != nil {
 				break
 			}
 		}
@@ -95,7 +95,7 @@ func (g *Group) await(ctx context.Context, word int, settle func(*Session, arriv
 	return err
 }
 
-func (g *Group) keepWatchdog(ctx context.Context, word int) error {
+func (g *Group) keepWatchdog(ctx context.Context, word int, start time.Duration) error {
 	if g.closing.Load() {
 		return ErrClosed
 	}
@@ -108,6 +108,7 @@ func (g *Group) keepWatchdog(ctx context.Context, word int) error {
 			p.watchdog.Begin(p.peer)
 		}
 		p.watchdog.Check()
+		p.compareCalls(start, func() (stall, bool) { return p.hostStall(word), true })
 	}
 	return ctx.Err()
 }

@@ -43,8 +43,7 @@ type handshaking struct {
 	activating bool // the call is Activate
 	hurried    bool
 	failed     bool
-	ours       []byte // the offer
-	unshifted  uint64 // the count in it, without its shift
+	ours       offer // without a payload
 	at         [heardGo + 1]int32
 }
 
@@ -65,21 +64,26 @@ func (m *Machine) Activate(ranks []int, unreached int, progress Progress) {
 	m.advance()
 }
 
-// Late gives up on a rank whose offer is overdue, and reports whether that is what the call awaited from it.
-// Unlike Lose it leaves the connection as it is, and any session that stands.
-func (m *Machine) Late(rank int, why error) bool {
-	if !m.activating || m.peers[rank].stage != awaitOffer {
-		return false
-	}
+// AwaitsCall reports whether this rank is in Activate, and has not heard that a rank which it named is too.
+func (m *Machine) AwaitsCall(rank int) bool { return m.activating && m.peers[rank].stage == awaitOffer }
+
+// Late gives up on a rank whose call is awaited. Unlike Lose it leaves the connection as it is, and any session
+// that stands. Ranks that retry a failed activation can wait for each other in a circle, of which this wait is
+// part, so it must run out before the others do.
+func (m *Machine) Late(rank int, why error) {
 	m.withdraw(rank, reasonLeft, why)
 	m.advance()
-	return true
 }
 
 func (m *Machine) beginHandshakes(progress Progress) {
 	m.phase, m.progress, m.nonce = preparing, progress, max(1, m.nonce+1)
-	ours := offer{nonce: m.nonce, steps: progress.Steps, shift: m.shift, agreements: m.agreements, payload: m.driver.Offer()}
-	m.handshaking = handshaking{ours: ours.encode(), unshifted: progress.Steps - m.shift}
+	m.handshaking = handshaking{ours: offer{nonce: m.nonce, steps: progress.Steps, shift: m.shift, agreements: m.agreements}}
+}
+
+func (m *Machine) offerTo(rank int) []byte {
+	ours := m.ours
+	ours.payload = m.driver.Offer(rank)
+	return ours.encode()
 }
 
 func (m *Machine) setStage(rank int, to stage) {
@@ -90,7 +94,7 @@ func (m *Machine) setStage(rank int, to stage) {
 }
 
 func (m *Machine) sendOffer(rank int) {
-	m.driver.Send(rank, m.ours)
+	m.driver.Send(rank, m.offerTo(rank))
 	m.setStage(rank, awaitOffer)
 	if theirs := m.peers[rank].offer; theirs.nonce != 0 {
 		m.accept(rank, Offer, theirs.payload)
@@ -130,7 +134,7 @@ func (m *Machine) takeRound(from int, got *message) bool {
 		m.takeWithdrawal(from, got)
 	case got.kind == kindAgain:
 		if p.stage == awaitOffer && got.nonce == m.nonce {
-			m.driver.Send(from, m.ours)
+			m.driver.Send(from, m.offerTo(from))
 		}
 	case p.stage <= awaitOffer || got.nonce != m.nonce: // for an offer that has been withdrawn
 	case got.kind == kindHurry:
@@ -223,7 +227,7 @@ func (m *Machine) fail(rank int, why error) {
 func (m *Machine) complete(rank int) {
 	p := &m.peers[rank]
 	m.setStage(rank, noStage)
-	p.gap, p.offer = p.offer.steps-p.offer.shift-m.unshifted, offer{}
+	p.gap, p.offer = p.offer.steps-p.offer.shift-(m.ours.steps-m.ours.shift), offer{}
 	m.members.add(rank)
 	m.droppedBy.remove(rank)
 }

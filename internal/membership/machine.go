@@ -17,13 +17,13 @@ type Driver interface {
 	// Send queues a message, which nobody may change, and which may go to other ranks too.
 	Send(rank int, message []byte)
 
-	// Offer returns the payload of this call's offers.
-	Offer() []byte
+	// Offer returns the payload of this call's offer to a rank. It may be asked again, and must say the same.
+	Offer(rank int) []byte
 	// Accept takes the payload of a peer's round, and returns that of this rank's next. An error refuses the
 	// peer. From the round Answer on, any earlier session with that rank is over.
 	Accept(rank int, round Round, session uint32, payload []byte) (reply []byte, err error)
 	// Discard frees what Accept has made for a rank, if anything. The call has failed with that rank,
-	// unless why is nil: then the handshake starts again.
+	// unless why is nil: then the handshake starts again, with the same offer of ours.
 	Discard(rank int, why error)
 	// Resume sets the counts, once in each call that is not canceled while voting.
 	// It is the last moment to allocate, free or wait for a device.

@@ -51,7 +51,7 @@ func (n *node) Send(rank int, body []byte) {
 	}
 }
 
-func (n *node) Offer() []byte { return n.net.payload }
+func (n *node) Offer(int) []byte { return n.net.payload }
 func (n *node) Accept(int, Round, uint32, []byte) ([]byte, error) {
 	return n.net.payload, n.refusal
 }

@@ -137,7 +137,7 @@ func (p *process) linkTo(rank int) *link {
 	return nil
 }
 
-func (p *process) Offer() []byte {
+func (p *process) Offer(int) []byte {
 	return []byte{p.steps, byte(p.next), byte(p.agreed), byte(p.agreed >> 8), p.agreedStep}
 }
 
@@ -145,7 +145,7 @@ func (p *process) Accept(rank int, round Round, session uint32, payload []byte) 
 	switch round {
 	case Offer:
 		p.offered = max(p.offered, payload[0])
-		if ours := p.Offer(); p.activity == agreeing && !p.w.pairwiseCounts && !slices.Equal(ours[1:], payload[1:]) {
+		if ours := p.Offer(rank); p.activity == agreeing && !p.w.pairwiseCounts && !slices.Equal(ours[1:], payload[1:]) {
 			p.w.violate("ranks %d and %d go on together with different agreements: %v and %v", p.rank, rank, ours[1:], payload[1:])
 		}
 	case Answer:

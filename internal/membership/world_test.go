@@ -168,7 +168,7 @@ func (w *world) events(events []event) []event {
 			if len(p.machine.peers[rank].votes) > 0 { // a member's Agree must not have to wait for that
 				return events[:before]
 			}
-			if p.machine.peers[rank].stage == awaitOffer && w.processes[p.conn[rank]].machine.peers[p.rank].stage == noStage {
+			if p.machine.AwaitsCall(rank) && w.processes[p.conn[rank]].machine.peers[p.rank].stage == noStage {
 				events = append(events, event{late, int8(p.id), int8(rank)})
 			}
 		}
@@ -371,7 +371,7 @@ func (h *hash) addBallot(b *ballot) {
 func (h *hash) addMachine(m *Machine) {
 	h.addBytes(m.members)
 	h.addBytes(m.droppedBy)
-	h.addBytes(m.ours)
+	h.add(m.ours.steps, m.ours.shift, m.ours.agreements)
 	h.addBallot(&m.cast)
 	h.addFlags(m.newcomer, m.outvoted, m.activating, m.hurried, m.failed)
 	h.add(m.agreements, m.shift, uint64(m.phase), m.progress.Steps, m.progress.FailedStep, uint64(m.nonce), uint64(m.round))

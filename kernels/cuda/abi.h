@@ -111,12 +111,14 @@ typedef struct {
 } epm_status;
 
 typedef struct {
-  uint64_t their_tag, our_tag;  // kernel: set before EPM_FAULT_TAG
-  uint32_t verdict;             // host: stop waiting in this session
-  uint32_t waiting[EPM_AREAS];  // kernel: names the wait while it drags, else 0
-  uint32_t masked;              // kernel: the session that it ended
-  uint32_t fault;               // kernel
-  uint32_t lost;                // kernel: a slot on this rank was left out of a sum
+  uint64_t their_tag, our_tag;   // kernel: set before EPM_FAULT_TAG
+  uint32_t verdict;              // host: stop waiting in this session
+  uint32_t waiting[EPM_AREAS];   // kernel: names the wait while it drags, else 0
+  uint32_t stalled[EPM_AREAS];   // kernel: the half, once that wait is long and sent is set; else 0
+  uint32_t sent[2 * EPM_AREAS];  // kernel: the low half of each of our step signals to the rank
+  uint32_t masked;               // kernel: the session that it ended
+  uint32_t fault;                // kernel
+  uint32_t lost;                 // kernel: a slot on this rank was left out of a sum
 } epm_peer_status;
 
 // Every kernel's one parameter. Nothing in it depends on a session, so a captured launch outlives them.

@@ -31,10 +31,12 @@ type engine struct {
 	status  *statusBlock
 	args    [wire.MaxAreas]kernelArgs
 
-	geometry device.Geometry
-	order    [wire.MaxAreas]areaOrder
-	discard  func(area int, serial uint64)
-	retired  bool // under the device's lock
+	geometry   device.Geometry
+	order      [wire.MaxAreas]areaOrder
+	launched   bool
+	lastStream uintptr // that it was on
+	discard    func(area int, serial uint64)
+	retired    bool // under the device's lock
 }
 
 // stateLayout places what only kernels need, after the private memory.

@@ -48,6 +48,7 @@ func (d *Device) loadKernels() (err error) {
 func (e *engine) Geometry() *device.Geometry { return &e.geometry }
 
 func (e *engine) Launch(c *device.Call, l device.Launch) error {
+	e.noteStream(c)
 	a := &e.args[c.Area]
 	a.tokens, a.valid_tokens, a.id_type = u32(c.Tokens), u64(c.ValidTokens), u32(c.IDType)
 	a.tag, a.placement, a.expert_rows = u64(c.Tag), u64(c.Placement.Address), u64(c.Placement.Rows.Address)

@@ -76,4 +76,12 @@ func (e *engine) End(c *device.Call) error {
 	return e.context.RecordEvent(o.inCapture, c.Stream)
 }
 
+// noteStream finds out whether a kernel that waits holds up all of the group's later ones.
+func (e *engine) noteStream(c *device.Call) {
+	if e.order[c.Area].captured || e.launched && c.Stream != e.lastStream {
+		e.status.unordered.Store(true)
+	}
+	e.launched, e.lastStream = true, c.Stream
+}
+
 func (e *engine) Captured(area int) bool { return e.order[area].captured }

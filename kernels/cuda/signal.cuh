@@ -97,6 +97,19 @@ EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
   report_fault(a, rank, EPM_FAULT_GONE);
 }
 
+// Shows the host how far we have signalled a peer that keeps us waiting, so that it can tell if their calls
+// differ.
+EPM_INLINE void report_stall(const epm_args& a, uint32_t rank, uint32_t half) {
+  epm_peer_status& status = status_of(a, rank);
+#pragma unroll 1
+  for (uint32_t word = 0; word < 2 * EPM_AREAS; ++word) {
+    const uint64_t signal = load_fresh(at<uint64_t>(peer_of(a, rank).their_inbox) + EPM_DISPATCH + word);
+    store_now(&status.sent[word], static_cast<uint32_t>(signal));
+  }
+  fence_system();
+  store_now(&status.stalled[a.area], half);
+}
+
 // One thread of each block waits for one peer's signal, and returns whether there are rows to use.
 //
 // Blocks may see different things, since a signal can arrive just as the host gives up on the peer. The first
@@ -107,7 +120,7 @@ EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
 // overwrite them.
 EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
   // The status block is across PCIe, so the first look at it is put off, and only one block looks often.
-  constexpr uint64_t kQuietNs = 100000, kRareNs = 1000000;
+  constexpr uint64_t kQuietNs = 100000, kRareNs = 1000000, kStalledNs = 10000000;
   epm_peer& peer = peer_of(a, rank);
   epm_peer_step& step = peer.step[a.area];
   epm_peer_status& status = status_of(a, rank);
@@ -117,7 +130,7 @@ EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
   uint32_t decided = load_fresh(latch), seen = session ? EPM_UNDECIDED : EPM_ABSENT;
 
   uint64_t next_look = blockIdx.x == 0 ? kQuietNs : kRareNs;
-  bool announced = false, give_up = false;
+  bool announced = false, stalled = false, give_up = false;
   while (decided == EPM_UNDECIDED && seen == EPM_UNDECIDED) {
     const bool leased = !revoked(inbox);  // if not, the host will hear why
     const uint64_t got = load_acquire(word);
@@ -136,9 +149,14 @@ EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
     if (waited < next_look) continue;
     if (!announced) store_now(&status.waiting[a.area], count << 2 | half);
     announced = true, next_look = blockIdx.x == 0 ? 0 : waited + kRareNs;
+    if (!stalled && blockIdx.x == 0 && waited > kStalledNs) {
+      report_stall(a, rank, half);
+      stalled = true;
+    }
     give_up = load_fresh(&status.verdict) == session ||
               (!peer.sent && waited > load_fresh(&at<epm_status>(a.status)->timeout_ns));
   }
+  if (stalled) store_now(&status.stalled[a.area], 0u);
   if (announced) store_now(&status.waiting[a.area], 0u);
 
   if (decided == EPM_UNDECIDED) decided = atomicCAS(latch, EPM_UNDECIDED, seen);

@@ -18,6 +18,8 @@ type statusBlock struct {
 	peers   []peerStatus
 	lost    []uint32 // by token
 
+	unordered atomic.Bool // steps have been on several streams, or in a graph
+
 	address, peersAddress, lostAddress uintptr
 }
 
@@ -65,6 +67,20 @@ func (m *statusBlock) SetTimeout(timeout time.Duration) {
 func (m *statusBlock) Waiting(rank int) uint64 {
 	waiting := &m.peers[rank].waiting
 	return uint64(load32(&waiting[0]))<<32 | uint64(load32(&waiting[1]))
+}
+
+func (m *statusBlock) Stalled(rank int) (stall device.Stall, found bool) {
+	p, wait := &m.peers[rank], m.Waiting(rank)
+	for area := range p.stalled {
+		if half := int(load32(&p.stalled[area])); half != 0 && (!found || half == wire.Dispatch) {
+			stall.Word, found = half+area, true
+		}
+	}
+	for i := range stall.Sent {
+		stall.Sent[i] = load32(&p.sent[i])
+	}
+	stall.Blocks = !m.unordered.Load()
+	return stall, found && wait != 0 && wait == m.Waiting(rank)
 }
 
 func (m *statusBlock) GiveUp(rank int, session uint32) {
