@@ -282,6 +282,9 @@ func TestAnActivationGivesWayToAMemberThatIsAgreeing(t *testing.T) {
 	onBackends(t, []string{"cpu/inproc", "device/inproc"}, func(t *testing.T, b backend) {
 		c := newCluster(t, b, small, 3)
 		c.open(1, 2)
+		newcomer := &fuse{what: kill, messages: 1000} // it only counts
+		newcomer.lay(c, 0, 0)
+		newcomer.lit.Store(true)
 		c.add(0)
 		c.on(sequence(3), func(r *rank) {
 			if r.number == 0 {
@@ -293,8 +296,8 @@ func TestAnActivationGivesWayToAMemberThatIsAgreeing(t *testing.T) {
 				if err := r.group.Activate(r.ctx, 0); err != nil {
 					r.requireLoss(err, ep.ErrAgreeing, 0)
 				}
-			} else {
-				time.Sleep(300 * time.Millisecond)
+			} else { // until the newcomer has made two offers, and answered rank 1's
+				require.Eventually(r, func() bool { return newcomer.victims.Load() >= 3 }, longTimeout, time.Millisecond)
 			}
 			_, err := r.group.Agree(r.ctx)
 			require.NoError(r, err)

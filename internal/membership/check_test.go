@@ -89,7 +89,7 @@ func TestEveryScheduleEndsInAgreement(t *testing.T) {
 		quick, deep bounds
 	}{
 		{"3 ranks", scenario{ranks: 3, batches: 2, admitAt: -1}, bounds{2, 0}, bounds{2, unbounded}},
-		{"3 ranks, a restart", scenario{ranks: 3, batches: 2, admitAt: 1, joinerSteps: 9}, bounds{2, 0}, bounds{2, 1}},
+		{"3 ranks, a restart", scenario{ranks: 3, batches: 2, admitAt: 1, joinerSteps: 9}, bounds{2, 0}, bounds{2, 3}},
 		{"3 ranks, pairs, a quorum", scenario{ranks: 3, loop: inPairs, batches: 4, admitAt: -1, quorum: 2}, bounds{2, 0}, bounds{2, 1}},
 		{"4 ranks", scenario{ranks: 4, batches: 2, admitAt: -1}, bounds{1, 1}, bounds{2, 0}},
 		{"4 ranks, rolling, a restart", scenario{ranks: 4, loop: rolling, batches: 3, admitAt: 2, joinerAgrees: true}, bounds{1, 0}, bounds{2, 0}},
