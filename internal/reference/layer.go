@@ -22,6 +22,7 @@ type Layer struct {
 	Hidden, TopK int
 	Element      dtype.Type // of X, Addend, the experts' outputs and the result
 	Wire         Wire
+	CombineFP8   bool // as in a Combine
 
 	X       []uint16  // [tokens, Hidden]
 	IDs     []int64   // [tokens, TopK]; -1 is an empty slot
@@ -45,10 +46,7 @@ func (l Layer) Combined() ([]uint16, error) {
 	if err := l.check(); err != nil {
 		return nil, err
 	}
-	combine := CombineExact
-	if l.Owners != nil {
-		combine = CombineLocal
-	}
+	combine := Combine{Element: l.Element, Local: l.Owners != nil, FP8: l.CombineFP8}
 	combined, outputs := make([]uint16, len(l.X)), make([]uint16, l.TopK*l.Hidden)
 	values, slots := make([]float32, l.Hidden), make([]Slot, l.TopK)
 	for token := range l.tokens() {
@@ -73,7 +71,7 @@ func (l Layer) Combined() ([]uint16, error) {
 		if l.Addend != nil {
 			addend = l.row(l.Addend, token)
 		}
-		combine(l.row(combined, token), slots, addend, l.Element)
+		combine.Sum(l.row(combined, token), slots, addend)
 	}
 	return combined, nil
 }

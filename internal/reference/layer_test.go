@@ -5,9 +5,11 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"encoding/json"
+	"math"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -62,17 +64,36 @@ func digest(t *testing.T, values any) string {
 	return hex.EncodeToString(hash.Sum(nil))
 }
 
-func TestReplayMatchesPyTorchToTheBit(t *testing.T) {
+// digests are those of one case on one wire. The maps of combined go by the ranks of the local combine.
+type digests struct {
+	Exact      map[string]string
+	Local      map[int]string
+	CombineFP8 map[int]string `json:"fp8_combine"` // 0 is the exact combine
+}
+
+var wires = map[string]Wire{"bf16": Plain, "fp8": FP8, "fp8-pow2": FP8Pow2}
+
+func loadExpected(t *testing.T) (expected map[string]map[string]digests) {
 	text, err := os.ReadFile(filepath.Join(conformanceDir, "expected.json"))
 	require.NoError(t, err)
-	var expected map[string]map[string]struct {
-		Exact map[string]string
-		Local map[int]string
-	}
 	require.NoError(t, json.Unmarshal(text, &expected))
 	require.NotEmpty(t, expected)
-	for name, digests := range expected {
-		for wireName, wire := range map[string]Wire{"bf16": Plain, "fp8": FP8, "fp8-pow2": FP8Pow2} {
+	return expected
+}
+
+// combinedOn returns the result of the local combine on so many ranks, or with none, of the exact one.
+func combinedOn(t *testing.T, layer Layer, ranks int) []uint16 {
+	if ranks > 0 {
+		layer.Owners = DefaultOwners(len(layer.Gains), ranks)
+	}
+	combined, err := layer.Combined()
+	require.NoError(t, err)
+	return combined
+}
+
+func TestReplayMatchesPyTorchToTheBit(t *testing.T) {
+	for name, digests := range loadExpected(t) {
+		for wireName, wire := range wires {
 			t.Run(name+"/"+wireName, func(t *testing.T) {
 				layer, want := loadCase(t, name), digests[wireName]
 				layer.Wire = wire
@@ -89,13 +110,43 @@ func TestReplayMatchesPyTorchToTheBit(t *testing.T) {
 
 				require.NotEmpty(t, want.Local)
 				for ranks, want := range want.Local {
-					layer.Owners = DefaultOwners(len(layer.Gains), ranks)
-					combined, err := layer.Combined()
-					require.NoError(t, err)
-					assert.Equal(t, want, digest(t, combined), "local on %d ranks", ranks)
+					assert.Equal(t, want, digest(t, combinedOn(t, layer, ranks)), "local on %d ranks", ranks)
+				}
+
+				layer.CombineFP8 = true
+				require.NotEmpty(t, want.CombineFP8)
+				for ranks, want := range want.CombineFP8 {
+					assert.Equal(t, want, digest(t, combinedOn(t, layer, ranks)), "FP8 combine on %d ranks", ranks)
 				}
 			})
 		}
+	}
+}
+
+// The error is the relative L2 distance from the same combine in BF16. With -v, the test logs each case's.
+func TestTheFP8CombineErrsByAtMostFivePercent(t *testing.T) {
+	for name := range loadExpected(t) {
+		layer := loadCase(t, name)
+		if len(layer.X) == 0 {
+			continue
+		}
+		var percents []float64
+		for _, layer.Wire = range wires {
+			for ranks := range 5 {
+				quantised := layer
+				quantised.CombineFP8 = true
+				got := combinedOn(t, quantised, ranks)
+				var distance, length float64
+				for i, bits := range combinedOn(t, layer, ranks) {
+					want := float64(dtype.FromBF16(bits))
+					distance, length = math.Hypot(distance, float64(dtype.FromBF16(got[i]))-want), math.Hypot(length, want)
+				}
+				percents = append(percents, 100*distance/length)
+			}
+		}
+		t.Logf("%s: %.3f%% to %.3f%%", name, slices.Min(percents), slices.Max(percents))
+		assert.Positive(t, slices.Max(percents), name)
+		assert.Less(t, slices.Max(percents), 5.0, name)
 	}
 }
 

@@ -7,6 +7,7 @@
 package reference
 
 import (
+	"maps"
 	"math"
 	"slices"
 	"sync"
@@ -105,39 +106,78 @@ func Expert(output []uint16, values []float32, gain float32, element dtype.Type)
 type Slot struct {
 	Output []uint16 // nil for an empty slot, whose other fields are ignored
 	Weight float32
-	Rank   int // the owner of the expert; only CombineLocal reads it
+	Rank   int // the owner of the expert; only the local combine reads it
 }
 
-// CombineExact sets dst to the sum from +0 of each slot's output times its weight, in slot order, and then of addend
-// unless that is nil. It rounds once.
-func CombineExact(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
-	valueOf, terms := valuesOf(element), append(slices.Clip(slots), Slot{Output: addend, Weight: 1})
-	sums := make([]float32, len(dst))
-	for _, term := range terms {
-		for i, bits := range term.Output {
-			sums[i] += float32(valueOf[bits] * term.Weight)
+// A Combine is one way to sum a token's outputs.
+type Combine struct {
+	Element dtype.Type
+	// Local has each rank sum its own slots into one rounded row, and the token's rank add those in rank order.
+	Local bool
+	// FP8 quantises each row that returns, as the FP8 wire does. It enters the sum as its codes times their scales.
+	FP8 bool
+}
+
+// Sum sets dst to the sum from +0 of the rows that return, and then of addend unless that is nil, and rounds it.
+// Unless the combine is local, those rows are the slots' outputs, in order and each times its weight.
+func (c Combine) Sum(dst []uint16, slots []Slot, addend []uint16) {
+	if c.Local {
+		slots = c.partials(slots, len(dst))
+	}
+	sums, values := make([]float32, len(dst)), make([]float32, len(dst))
+	add := func(weight float32) {
+		for i, value := range values {
+			sums[i] += float32(value * weight)
 		}
 	}
+	for _, slot := range slots {
+		if slot.Output != nil {
+			c.returned(values, slot.Output)
+			add(slot.Weight)
+		}
+	}
+	if addend != nil {
+		Widen(values, addend, c.Element)
+		add(1)
+	}
 	for i, sum := range sums {
-		dst[i] = round(sum, element)
+		dst[i] = round(sum, c.Element)
 	}
 }
 
-// CombineLocal has each rank combine its own slots into one rounded row. It sets dst to the sum from +0 of those rows,
-// in rank order, and then of addend unless that is nil, and rounds again.
-func CombineLocal(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
+// returned sets values to those of a row that has come back to its token.
+func (c Combine) returned(values []float32, row []uint16) {
+	if !c.FP8 {
+		Widen(values, row, c.Element)
+		return
+	}
+	codes, scales := make([]byte, len(row)), make([]float32, Blocks(len(row)))
+	Quantize(codes, scales, row, c.Element, false)
+	Dequantize(values, codes, scales)
+}
+
+// partials returns each rank's rounded sum of its own slots, in rank order.
+func (c Combine) partials(slots []Slot, hidden int) (partials []Slot) {
 	slotsOf := map[int][]Slot{}
 	for _, slot := range slots {
 		if slot.Output != nil {
 			slotsOf[slot.Rank] = append(slotsOf[slot.Rank], slot)
 		}
 	}
-	var partials []Slot
-	for rank, own := range slotsOf {
-		partial := make([]uint16, len(dst))
-		CombineExact(partial, own, nil, element)
+	for _, rank := range slices.Sorted(maps.Keys(slotsOf)) {
+		partial := make([]uint16, hidden)
+		CombineExact(partial, slotsOf[rank], nil, c.Element)
 		partials = append(partials, Slot{Output: partial, Weight: 1, Rank: rank})
 	}
-	slices.SortFunc(partials, func(a, b Slot) int { return a.Rank - b.Rank })
-	CombineExact(dst, partials, addend, element)
+	return partials
+}
+
+// CombineExact is the Sum of a Combine that is neither local nor FP8.
+func CombineExact(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
+	Combine{Element: element}.Sum(dst, slots, addend)
+}
+
+// CombineLocal is the Sum of a Combine that is local and not FP8.
+func CombineLocal(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
+	Combine{Element: element, Local: true}.Sum(dst, slots, addend)
 }

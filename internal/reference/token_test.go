@@ -34,6 +34,15 @@ func TestTheAddendComesLastAndBeforeTheFinalRounding(t *testing.T) {
 	}
 }
 
+func TestTheFP8CombineQuantisesOutputsAndNotTheAddend(t *testing.T) {
+	// Beside 448 the scale is 1, and E4M3 has no 17.
+	row, dst := rowOf(dtype.BF16, 448, 17), make([]uint16, 2)
+	for _, local := range []bool{false, true} {
+		Combine{Element: dtype.BF16, Local: local, FP8: true}.Sum(dst, []Slot{{row, 1, 0}}, row)
+		assert.Equal(t, rowOf(dtype.BF16, 896, 16+17), dst)
+	}
+}
+
 func TestLocalCombineAddsInRankOrder(t *testing.T) {
 	one, dst := rowOf(dtype.BF16, 1), make([]uint16, 1)
 	CombineLocal(dst, []Slot{{one, 1, 2}, {one, 0x1p30, 0}, {one, -0x1p30, 1}}, nil, dtype.BF16)
