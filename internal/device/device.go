@@ -96,6 +96,16 @@ type CPU interface {
 	Scatter(to []*byte, row []byte, stream bool)
 	FenceStreams()
 	Sum(to []uint16, rows []*uint16, weights []float32, f16 bool)
+	SumFP8(to []uint16, rows []*byte, scalesAt int, weights []float32, addend *uint16, f16 bool)
+
+	// Threads is the number of workers, at least 1. Worker 0 is the goroutine that calls Split.
+	Threads() int
+
+	// Split calls work on disjoint ranges [from, to) that cover the items, and returns when all are done. A worker may
+	// get any number of ranges, one at a time and in any order. itemBytes is about how much memory one item touches,
+	// and a small job is the one call work(0, 0, items). Only the caller's own streamed rows still need FenceStreams.
+	// Calls must not overlap or nest. After Retire the caller does all the work.
+	Split(work func(worker, from, to int), items, itemBytes int)
 }
 
 // BadID is the error for an expert id out of range.

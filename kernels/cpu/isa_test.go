@@ -70,6 +70,11 @@ func TestRowRoutinesKeepTheirArgumentsOnTheStack(t *testing.T) {
 			var scales [3]float32
 			quantizeRow(codes[:], scales[:], row[:], false, false)
 			sumRows(sum[:], []*uint16{&row[0]}, []float32{1}, false)
+			var packed struct {
+				codes  [304]byte
+				scales [3]float32
+			}
+			sumFP8Rows(sum[:], []*byte{&packed.codes[0]}, len(packed.codes), []float32{1}, &row[0], false)
 			scatterRow([]*byte{&copied[0]}, codes[:], true)
 			fenceStreams()
 		}))

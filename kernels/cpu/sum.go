@@ -36,14 +36,19 @@ func sumGo(dst []uint16, rows []*uint16, weights []float32, from int, f16 bool) 
 				}
 			}
 		}
-		if f16 {
-			for i, sum := range sums {
-				out[i] = dtype.ToF16(sum)
-			}
-		} else {
-			for i, sum := range sums {
-				out[i] = dtype.ToBF16(sum)
-			}
+		roundSums(out, sums, f16)
+	}
+}
+
+func roundSums(dst []uint16, sums []float32, f16 bool) {
+	dst = dst[:len(sums)]
+	if f16 {
+		for i, sum := range sums {
+			dst[i] = dtype.ToF16(sum)
+		}
+	} else {
+		for i, sum := range sums {
+			dst[i] = dtype.ToBF16(sum)
 		}
 	}
 }

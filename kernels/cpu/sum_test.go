@@ -54,6 +54,16 @@ func sumInputs(f floatFormat) map[string]sumInput {
 	return inputs
 }
 
+// withPlainNaNs turns every NaN in row into the one that round gives, since any will do.
+func (f floatFormat) withPlainNaNs(row []uint16) []uint16 {
+	for i, v := range row {
+		if v&^f.sign > f.infinity {
+			row[i] = f.sign - 1
+		}
+	}
+	return row
+}
+
 func TestSumRowsFollowsTheDefinition(t *testing.T) {
 	rowArena, dstArena := newArena(t, 1<<19), newArena(t, 1<<18)
 	for _, f := range rowFormats {
@@ -74,12 +84,7 @@ func TestSumRowsFollowsTheDefinition(t *testing.T) {
 							rows[inPlace] = unsafe.SliceData(dst)
 						}
 						sumRows(dst, rows, in.weights, f.f16)
-						for i, v := range dst {
-							if v&^f.sign > f.infinity {
-								dst[i] = f.sign - 1 // any NaN will do
-							}
-						}
-						requireSameElements(t, want, dst)
+						requireSameElements(t, want, f.withPlainNaNs(dst))
 						require.True(t, intact(), "wrote out of bounds")
 					}
 				})
@@ -90,32 +95,38 @@ func TestSumRowsFollowsTheDefinition(t *testing.T) {
 
 const benchTopK = 8
 
-// scatteredRows returns benchTopK rows of benchHidden values for each token, in random places.
+// scatteredRows returns benchTopK copies of values for each token, in random places.
 func scatteredRows[E any](b *testing.B, tokens int, values []E) []*E {
-	n := tokens * benchTopK * benchHidden
+	n := tokens * benchTopK * len(values)
 	memory, _ := guarded[E](newArena(b, n*int(unsafe.Sizeof(values[0]))), n, 0)
 	var rows []*E
 	for _, place := range rand.New(rand.NewPCG(5, 6)).Perm(tokens * benchTopK) {
-		copy(memory[place*benchHidden:], values)
-		rows = append(rows, &memory[place*benchHidden])
+		copy(memory[place*len(values):], values)
+		rows = append(rows, &memory[place*len(values)])
 	}
 	return rows
+}
+
+// benchmarkSum times sum on benchTopK copies of row, at each footprint.
+func benchmarkSum[E any](b *testing.B, f floatFormat, row []E, sum func(dst []uint16, rows []*E)) {
+	for _, footprint := range benchFootprints {
+		b.Run(f.name+"/"+footprint.name, func(b *testing.B) {
+			rows := scatteredRows(b, footprint.tokens, row)
+			dst, _ := guarded[uint16](newArena(b, 2*footprint.tokens*benchHidden), footprint.tokens*benchHidden, 0)
+			eachISA(b, func(b *testing.B) {
+				b.SetBytes(int64(benchTopK * len(row) * int(unsafe.Sizeof(row[0]))))
+				for token := 0; b.Loop(); token = (token + 1) % footprint.tokens {
+					sum(dst[token*benchHidden:][:benchHidden], rows[token*benchTopK:][:benchTopK])
+				}
+			})
+		})
+	}
 }
 
 func BenchmarkSumRows(b *testing.B) {
 	weights := slices.Repeat([]float32{0.11}, benchTopK)
 	for _, f := range rowFormats {
-		for _, footprint := range benchFootprints {
-			b.Run(f.name+"/"+footprint.name, func(b *testing.B) {
-				rows := scatteredRows(b, footprint.tokens, f.randomRow(rand.New(rand.NewPCG(1, 2)), benchHidden))
-				dst, _ := guarded[uint16](newArena(b, 2*footprint.tokens*benchHidden), footprint.tokens*benchHidden, 0)
-				eachISA(b, func(b *testing.B) {
-					b.SetBytes(2 * benchTopK * benchHidden)
-					for token := 0; b.Loop(); token = (token + 1) % footprint.tokens {
-						sumRows(dst[token*benchHidden:][:benchHidden], rows[token*benchTopK:][:benchTopK], weights, f.f16)
-					}
-				})
-			})
-		}
+		row := f.randomRow(rand.New(rand.NewPCG(1, 2)), benchHidden)
+		benchmarkSum(b, f, row, func(dst []uint16, rows []*uint16) { sumRows(dst, rows, weights, f.f16) })
 	}
 }
