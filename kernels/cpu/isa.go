@@ -5,6 +5,7 @@ import "os"
 //go:generate go run -C internal/asmgen . -routine quantize -pkg cpu -out ../../quantize_amd64.s -stubs ../../quantize_stubs_amd64.go
 //go:generate go run -C internal/asmgen . -routine scatter -pkg cpu -out ../../scatter_amd64.s -stubs ../../scatter_stubs_amd64.go
 //go:generate go run -C internal/asmgen . -routine sum -pkg cpu -out ../../sum_amd64.s -stubs ../../sum_stubs_amd64.go
+//go:generate go run -C internal/asmgen . -routine sumfp8 -pkg cpu -out ../../sumfp8_amd64.s -stubs ../../sumfp8_stubs_amd64.go
 
 // An instructionSet is a family of row routines. A processor that runs one runs those before it.
 type instructionSet int

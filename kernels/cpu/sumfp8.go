@@ -17,7 +17,7 @@ var codeValues = func() (values [256]float32) {
 // scale for each block of 128. A row adds (code * scale) * weight. The addend, unless nil, is added after the rows; it
 // has dst's type and length, and may be dst. A block with an infinite scale comes out non-finite.
 func sumFP8Rows(dst []uint16, rows []*byte, scalesAt int, weights []float32, addend *uint16, f16 bool) {
-	sumFP8Go(dst, rows, scalesAt, weights[:len(rows)], addend, 0, f16)
+	sumFP8Best(dst, rows, scalesAt, weights[:len(rows)], addend, f16)
 }
 
 // sumFP8Go fills dst[from:].

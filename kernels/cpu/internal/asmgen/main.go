@@ -16,14 +16,15 @@ var routines = map[string]func(isa){
 	"quantize": quantize,
 	"scatter":  scatter,
 	"sum":      sum,
+	"sumfp8":   sumFP8,
 }
 
 func main() {
-	name := flag.String("routine", "", "quantize, scatter or sum")
+	name := flag.String("routine", "", "quantize, scatter, sum or sumfp8")
 	flag.Parse()
 	emit, ok := routines[*name]
 	if !ok {
-		log.Fatalf("asmgen: unknown routine %q: use quantize, scatter or sum", *name)
+		log.Fatalf("asmgen: unknown routine %q: use quantize, scatter, sum or sumfp8", *name)
 	}
 	emit(avx2)
 	emit(avx512)

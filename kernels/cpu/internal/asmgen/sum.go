@@ -38,17 +38,8 @@ func (s *summer) emit() {
 	if s.element == bf16 {
 		s.loadConstants()
 	}
-	eachRow := func(name string, body func(k, row reg.Register)) {
-		k, row := counter(), b.GP64()
-		b.Label(name)
-		b.MOVQ(indexed(rows, k, 8), row)
-		body(k, row)
-		b.INCQ(k)
-		b.CMPQ(k, count)
-		b.JLT(label(name))
-	}
 
-	eachRow("start", func(_, row reg.Register) {
+	eachRow("start", rows, count, func(_, row reg.Register) {
 		for line := 0; line < sumAheadBytes; line += lineBytes {
 			b.PREFETCHT0(at(row, line))
 		}
@@ -56,15 +47,8 @@ func (s *summer) emit() {
 
 	offset := counter()
 	b.Label("step")
-	ahead := b.GP64()
-	b.LEAQ(at(offset, sumAheadBytes), ahead)
-	b.CMPQ(ahead, end)
-	b.CMOVQGE(offset, ahead) // what lies past a row would only waste bandwidth
-	sums := make([][2]vector, sumStepBytes/s.bytes)
-	for i := range sums {
-		sums[i] = [2]vector{s.zero(), s.zero()}
-	}
-	eachRow("add", func(k, row reg.Register) {
+	ahead, sums := prefetchOffset(offset, end), s.zeroSums()
+	eachRow("add", rows, count, func(k, row reg.Register) {
 		for line := 0; line < sumStepBytes; line += lineBytes {
 			b.PREFETCHT0(indexed(row, ahead, 1).Offset(line))
 		}
@@ -83,6 +67,34 @@ func (s *summer) emit() {
 	b.CMPQ(offset, end)
 	b.JLT(label("step"))
 	finish()
+}
+
+// eachRow emits a loop over one or more rows.
+func eachRow(name string, rows, count reg.Register, body func(k, row reg.Register)) {
+	k, row := counter(), b.GP64()
+	b.Label(name)
+	b.MOVQ(indexed(rows, k, 8), row)
+	body(k, row)
+	b.INCQ(k)
+	b.CMPQ(k, count)
+	b.JLT(label(name))
+}
+
+func prefetchOffset(offset, end reg.Register) reg.Register {
+	ahead := b.GP64()
+	b.LEAQ(at(offset, sumAheadBytes), ahead)
+	b.CMPQ(ahead, end)
+	b.CMOVQGE(offset, ahead) // what lies past a row would only waste bandwidth
+	return ahead
+}
+
+// zeroSums returns a pair of sums for each vector of elements in a step.
+func (s *summer) zeroSums() [][2]vector {
+	sums := make([][2]vector, sumStepBytes/s.bytes)
+	for i := range sums {
+		sums[i] = [2]vector{s.zero(), s.zero()}
+	}
+	return sums
 }
 
 func (s *summer) loadConstants() {

@@ -136,6 +136,6 @@ func (s isa) widen(e element, from operand.Mem, highWords vector) [2]vector {
 	if e == f16 {
 		return [2]vector{s.apply(b.VCVTPH2PS, from), s.apply(b.VCVTPH2PS, from.Offset(s.bytes/2))}
 	}
-	sessions := s.load(from)
-	return [2]vector{s.apply(b.VPSLLD, operand.U8(16), sessions), s.and(highWords, sessions)}
+	words := s.load(from)
+	return [2]vector{s.apply(b.VPSLLD, operand.U8(16), words), s.and(highWords, words)}
 }
