@@ -154,7 +154,11 @@ func BenchmarkSplitCopies(b *testing.B) {
 	for _, rows := range []int{8, 160, 512, 4096} {
 		const rowBytes = 2 * benchHidden
 		from, to := slices.Repeat([]byte{1}, rows*rowBytes), make([]byte, rows*rowBytes)
-		work := func(_, first, end int) { copy(to[first*rowBytes:end*rowBytes], from[first*rowBytes:]) }
+		work := func(_, first, end int) {
+			for row := first; row < end; row++ {
+				copy(to[row*rowBytes:][:rowBytes], from[row*rowBytes:])
+			}
+		}
 		for _, threads := range []int{1, 2, 64} {
 			b.Run(fmt.Sprintf("%d rows/%d threads", rows, threads), func(b *testing.B) {
 				e := newEngine(b, threads)
