@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
@@ -72,7 +73,8 @@ func (s ScaleLayout) String() string {
 	return nameOf(uint8(s), "row-major", "column-major", "packed-ue8m0")
 }
 
-// Config holds a group's capacities and formats. All but Members and Device must be the same on every rank.
+// Config holds a group's capacities and formats. All but PreferLocal, Members and Device must be the same
+// on every rank.
 type Config struct {
 	Experts   int // in a layer, up to 32,767
 	TopK      int // slots of a token, up to 64
@@ -97,6 +99,9 @@ type Config struct {
 	MaxLocalExperts int
 	// InFlight is how many steps may be open at once: 1, or by default 2. Each has its own buffers.
 	InFlight int
+	// PreferLocal sends a token to this rank's own replica of an expert, if it has one. That saves traffic, and
+	// spreads a busy expert's tokens less evenly.
+	PreferLocal bool
 
 	// Quorum is the fewest ranks that may go on after [Group.Agree]. With more than half of those that can be
 	// active, only one side of a partition serves. By default any number may.
@@ -182,7 +187,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 		Ranks: maxRanks, Experts: c.Experts, TopK: c.TopK, Hidden: c.Hidden, MaxTokens: c.MaxTokens,
 		MaxLocal: maxLocal, Areas: c.InFlight,
 		Format: wire.Format(c.Wire), OpaqueBytes: c.RowBytes, OpaqueScaleBytes: c.ScaleBytes,
-		F16: c.Element == F16, Local: c.Combine == Local,
+		F16: c.Element == F16, Local: c.Combine == Local, PreferLocal: c.PreferLocal,
 		Batched: c.Layout == Batched, Alignment: c.Alignment, Scales: wire.ScaleOrder(c.ScaleLayout),
 	})
 	switch rows := max(l.Capacity, maxRanks*c.MaxTokens*c.TopK); {
@@ -226,13 +231,14 @@ type Size struct {
 	Private int
 }
 
-// SizeOf returns the memory that a config needs on a mesh that starts at its capacity of ranks,
-// and allocates none of it.
+// SizeOf returns the memory that [Open] takes for a config on a mesh whose MaxRanks is ranks, and allocates
+// none of it. The group starts with the config's Members, or if there are none, with all ranks.
 func SizeOf(config Config, ranks int) (Size, error) {
 	if ranks < 1 || ranks > wire.MaxRanks {
 		return Size{}, fmt.Errorf("ep: %d ranks are outside 1..%d", ranks, wire.MaxRanks)
 	}
-	l, err := config.withDefaults().layOut(ranks, ranks)
+	members := len(slices.Compact(slices.Sorted(slices.Values(config.Members))))
+	l, err := config.withDefaults().layOut(ranks, min(cmp.Or(members, ranks), ranks))
 	if err != nil {
 		return Size{}, fmt.Errorf("ep: %w", err)
 	}

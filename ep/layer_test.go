@@ -162,6 +162,9 @@ func (l *layer) owner(rank, token, expert int, active []int) int {
 	if len(replicas) == 1 {
 		return replicas[0]
 	}
+	if l.PreferLocal && slices.Contains(replicas, rank) {
+		return rank
+	}
 	live := slices.DeleteFunc(slices.Clone(active), func(r int) bool { return !slices.Contains(replicas, r) })
 	if len(live) == 0 {
 		return slices.Min(replicas)

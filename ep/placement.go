@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/epmesh/epmesh/ep/internal/balance"
 	"github.com/epmesh/epmesh/internal/device"
@@ -12,6 +13,7 @@ import (
 
 // Table lists, for each expert, the ranks that hold it. Tokens are spread evenly over the replicas of an
 // expert that are on active ranks, in a way that depends only on the token's rank and position.
+// [Config.PreferLocal] keeps them on their own rank where it can.
 type Table [][]int
 
 // SpreadTable places experts on ranks in consecutive blocks, of which the first are one longer if need be.
@@ -40,6 +42,9 @@ func PlanTable(counts []uint64, ranks []int, spare int) (Table, error) {
 type Placement struct {
 	group *Group
 	inner device.Placement
+
+	counting  sync.Mutex
+	rowsAtSet []uint64
 }
 
 // Placement returns the placement of the batches that name none.
@@ -73,6 +78,23 @@ func (p *Placement) ExpertRows() ([]uint64, error) {
 	return rows, wrap(err)
 }
 
+// Load is ExpertRows since the last [Placement.Set], and so the load under the table in use.
+func (p *Placement) Load() ([]uint64, error) {
+	if p == nil {
+		return nil, errForeignPlacement
+	}
+	p.counting.Lock()
+	defer p.counting.Unlock()
+	rows, err := p.ExpertRows()
+	if err != nil {
+		return nil, err
+	}
+	for expert, before := range p.rowsAtSet {
+		rows[expert] -= before
+	}
+	return rows, nil
+}
+
 var errForeignPlacement = badInput(errors.New("the placement is not from a group"))
 
 // Set replaces the table. On a GPU it first waits for the stream, and graphs that were captured
@@ -101,7 +123,29 @@ func (p *Placement) Set(table Table, stream Stream) error {
 			return badInput(fmt.Errorf("placement gives rank %d %d experts but MaxLocalExperts is %d: open the group with more", rank, held, l.MaxLocal))
 		}
 	}
-	return wrap(g.inner.Engine.Place(&p.inner, checked, uintptr(stream)))
+	if err := g.inner.Engine.Place(&p.inner, checked, uintptr(stream)); err != nil {
+		return wrap(err)
+	}
+	p.counting.Lock()
+	defer p.counting.Unlock()
+	p.rowsAtSet, err = g.inner.Engine.ExpertRows(p.inner.Rows)
+	return wrap(err)
+}
+
+// Table returns a copy of the table, with each expert's ranks in order.
+func (p *Placement) Table() Table {
+	if p == nil || p.group == nil {
+		return nil
+	}
+	p.group.mu.Lock()
+	defer p.group.mu.Unlock()
+	table := make(Table, p.group.config.Experts)
+	for expert := range table {
+		for _, replica := range p.inner.Of(expert) {
+			table[expert] = append(table[expert], replica.Rank())
+		}
+	}
+	return table
 }
 
 // Local returns this rank's experts in order, which is their order in a step's In and Counts.

@@ -67,6 +67,7 @@ func TestGroupMatchesReferenceInEveryMode(t *testing.T) {
 	for name, config := range map[string]ep.Config{
 		"plain":          {Alignment: 4},
 		"f16 local":      {Element: ep.F16, Combine: ep.Local},
+		"prefer local":   {Combine: ep.Local, PreferLocal: true},
 		"fp8 columns":    {Wire: ep.FP8, ScaleLayout: ep.ColumnMajor, Combine: ep.Local},
 		"fp8 batched":    {Wire: ep.FP8, Layout: ep.Batched},
 		"packed batched": {Wire: ep.FP8Pow2, ScaleLayout: ep.PackedUE8M0, Layout: ep.Batched},

@@ -39,6 +39,9 @@ func (l Layer) Reference(rank int, batch ep.Batch, addend ep.Tensor) (ep.Tensor,
 			if c.Combine == ep.Local {
 				holders := slices.Sorted(slices.Values(l.Table[id]))
 				slots[k].Rank = holders[wire.PickReplica(token, rank, int(id), len(holders))]
+				if c.PreferLocal && slices.Contains(holders, rank) {
+					slots[k].Rank = rank
+				}
 			}
 		}
 		var last []uint16
@@ -88,7 +91,7 @@ func idAt(ids ep.Tensor, i int) int64 {
 func (l Layer) check(b ep.Batch, addend ep.Tensor) (int, error) {
 	c, rows := l.Config, b.Tokens.Dim(0)
 	sized := c
-	sized.MaxLocalExperts = 0 // it depends on the number of ranks, which the result does not
+	sized.MaxLocalExperts, sized.Quorum = 0, 0 // they depend on the number of ranks, which the result does not
 	if _, err := ep.SizeOf(sized, 1); err != nil {
 		return 0, err
 	}
