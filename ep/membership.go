@@ -76,7 +76,7 @@ func (g *Group) Barrier(ctx context.Context) error {
 		return err
 	}
 	defer g.mu.Unlock()
-	faults, err := g.inner.Barrier(ctx)
+	faults, err := g.inner.AllGather(ctx, nil, nil)
 	if err != nil {
 		return wrap(err)
 	}
