@@ -15,7 +15,7 @@ import (
 	"github.com/epmesh/epmesh/ep"
 )
 
-// A fuse brings a mishap on a rank just before it writes one of its group's control messages.
+// A fuse brings a mishap on a rank just before it writes a control message of its group or its transfers.
 // A stopped process is cut from everyone.
 type fuse struct {
 	what     mishap
@@ -51,7 +51,7 @@ func (f *fuse) lay(c *cluster, victim, other int) {
 	})
 	c.prepare = func(r *rank, config *channels.Config, _ *ep.Config) {
 		config.Transport = tap{config.Transport, func(written []byte) []byte {
-			switch messages := int64(bytes.Count(written, []byte("ep/"))); {
+			switch messages := int64(bytes.Count(written, []byte("ep/")) + bytes.Count(written, []byte("p2p"))); {
 			case !f.lit.Load():
 			case r.number != victim:
 				f.rest.Add(messages)

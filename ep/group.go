@@ -46,12 +46,9 @@ func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error)
 		return nil, badInput(errors.New("the mesh is nil"))
 	}
 	g := &Group{config: config.withDefaults(), mesh: (*mesh.Mesh)(on)}
-	members := g.mesh.Members()
-	if len(config.Members) > 0 {
-		members = slices.Compact(slices.Sorted(slices.Values(config.Members)))
-	}
-	if err := g.mesh.CheckRanks(members...); err != nil {
-		return nil, badInput(fmt.Errorf("in Members, %w", err))
+	members, err := g.startingRanks()
+	if err != nil {
+		return nil, err
 	}
 	if !slices.Contains(members, g.mesh.Rank()) {
 		return nil, badInput(fmt.Errorf("rank %d is not among its own Members %v", g.mesh.Rank(), members))
@@ -71,6 +68,18 @@ func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error)
 		return nil, err
 	}
 	return g, nil
+}
+
+// startingRanks returns the config's Members, or their default, in order.
+func (g *Group) startingRanks() ([]int, error) {
+	members := g.mesh.Members()
+	if len(g.config.Members) > 0 {
+		members = slices.Compact(slices.Sorted(slices.Values(g.config.Members)))
+	}
+	if err := g.mesh.CheckRanks(members...); err != nil {
+		return nil, badInput(fmt.Errorf("in Members, %w", err))
+	}
+	return members, nil
 }
 
 func (g *Group) allocate(layout *wire.Layout) (err error) {

@@ -15,13 +15,20 @@ func (g *Group) Activate(ctx context.Context, ranks []int) (mesh.Faults, error) 
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	return g.activate(ctx, func() {}, func(ctx context.Context) ([]*mesh.Peer, mesh.Faults) {
+		return g.mesh.Await(ctx, slices.Compact(slices.Sorted(slices.Values(ranks))))
+	})
+}
+
+// activate is Activate for the peers that reach returns. It calls onFault as soon as it has failed with any.
+func (g *Group) activate(ctx context.Context, onFault func(), reach func(context.Context) ([]*mesh.Peer, mesh.Faults)) (mesh.Faults, error) {
 	ctx, unbind := g.bind(ctx)
 	defer unbind()
 	g.refresh()
 	g.releaseRetired(func(sessions []*Session) { g.drain(ctx, sessions) })
 
 	m := g.members
-	peers, faults := g.mesh.Await(ctx, slices.Compact(slices.Sorted(slices.Values(ranks))))
+	peers, faults := reach(ctx)
 	done, err := m.run(ctx, func(progress membership.Progress) {
 		var reached []int
 		for _, peer := range peers {
@@ -30,6 +37,9 @@ func (g *Group) Activate(ctx context.Context, ranks []int) (mesh.Faults, error) 
 			} else {
 				faults = append(faults, mesh.Fault{Rank: peer.Rank, Err: peer.Err()})
 			}
+		}
+		if m.onFault = onFault; len(faults) > 0 {
+			onFault()
 		}
 		m.machine.Activate(reached, len(faults), progress)
 	})

@@ -77,3 +77,25 @@ func (p *Session) receiveValue() ([]byte, error) {
 		}
 	}
 }
+
+var yes = []byte{1}
+
+// Poll is a barrier that also reports whether any rank votes yes, and whether any has failed.
+func (g *Group) Poll(ctx context.Context, vote bool) (anyYes, anyFailed bool, err error) {
+	var value []byte
+	if vote {
+		value = yes
+	}
+	faults, err := g.AllGather(ctx, value, func(int, []byte) { vote = true })
+	return vote, len(faults) > 0, err
+}
+
+// Changed reports whether the number of active ranks is another than the given one, and if so, whether a step
+// has failed since the last agreement.
+func (g *Group) Changed(ranks int) (changed, failed bool, err error) {
+	if g.refresh(); len(g.live)+1 == ranks {
+		return false, false, nil
+	}
+	progress, err := g.backend.progress()
+	return true, progress.FailedStep != 0, err
+}

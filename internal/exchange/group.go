@@ -66,8 +66,9 @@ type Group struct {
 	leave   func()
 	region  link.Region
 
-	inboxes pool[link.Region]
-	members *members
+	inboxes   pool[link.Region]
+	members   *members
+	admission *Admission // nil unless ranks join by themselves
 
 	ctx       context.Context // ends when the group begins to close
 	interrupt context.CancelCauseFunc
@@ -165,6 +166,7 @@ func (g *Group) Close() error {
 	g.flush(g.live)
 	g.mesh.Handle(g.topic("notice"), nil)
 	g.mesh.SetSummoner(g.config.Name, nil)
+	g.admission.close()
 	for rank := range g.sessions {
 		if p := g.sessions[rank].Swap(nil); p != nil {
 			p.notify(noticeClosed)

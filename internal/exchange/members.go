@@ -32,6 +32,7 @@ type call struct {
 	candidates map[int]*candidate
 	agreement  *membership.Agreement
 	faults     mesh.Faults
+	onFault    func() // if set
 	canceled   bool
 	err        error // of this rank's own device
 }
@@ -197,7 +198,9 @@ func (m *members) Discard(rank int, why error) {
 	if p := g.sessions[rank].Load(); c == nil && p != nil && p.peer.Err() != nil {
 		why = p.peer.Err()
 	}
-	m.faults = append(m.faults, mesh.Fault{Rank: rank, Err: why})
+	if m.faults = append(m.faults, mesh.Fault{Rank: rank, Err: why}); m.onFault != nil {
+		m.onFault()
+	}
 	if c == nil {
 		return
 	}

@@ -18,6 +18,7 @@ const refusalGrace = 2 * time.Second
 
 var (
 	errAbsent  = errors.New("it has left no record in the store")
+	errNoStore = errors.New("reading the store")
 	errCrossed = errors.New("it is still connected to an earlier call")
 )
 
@@ -134,7 +135,7 @@ func (m *Mesh) awaitOne(ctx context.Context, rank int, before slot) (*Peer, erro
 func (m *Mesh) dial(ctx context.Context, rank int) error {
 	published, err := m.config.Store.Get(ctx, recordKey(rank))
 	if err != nil {
-		return fmt.Errorf("reading the store: %w", err)
+		return fmt.Errorf("%w: %w", errNoStore, err)
 	}
 	var r record
 	if json.Unmarshal(published, &r) != nil {
