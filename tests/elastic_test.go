@@ -1,7 +1,9 @@
 package tests
 
 import (
+	"fmt"
 	"os"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -13,11 +15,17 @@ type phase struct {
 	lost          bool // whether its last step loses slots
 }
 
-// playPlan runs a plan, and checks that each phase went as expected.
-func playPlan(t *testing.T, program, flags, plan string, want ...phase) {
+const elasticFlags = "elastic --json --iters 4 "
+
+// playPlan runs a plan, checks that each phase went as expected, and returns the experts that each moved.
+func playPlan(t *testing.T, program, flags, plan string, want ...phase) []int {
+	t.Helper()
+	return checkPhases(t, start(t, program, args(elasticFlags+flags+small+" --plan", plan)), want...)
+}
+
+func checkPhases(t *testing.T, p *process, want ...phase) (moved []int) {
 	t.Helper()
 	const iters = 4
-	p := start(t, program, args("elastic --json --iters 4 "+flags+small+" --plan", plan))
 	report := decode[struct {
 		Verified bool
 		Phases   []struct {
@@ -25,6 +33,7 @@ func playPlan(t *testing.T, program, flags, plan string, want ...phase) {
 			Steps, Repeated int
 			StallMS         float64 `json:"stall_ms"`
 			LostSlots       int     `json:"lost_slots"`
+			Moved           int     `json:"moved_experts"`
 		}
 	}](t, p.succeeds())
 	assert.True(t, report.Verified)
@@ -35,10 +44,12 @@ func playPlan(t *testing.T, program, flags, plan string, want ...phase) {
 		assert.GreaterOrEqual(t, got.Steps, iters, "phase %d", i)
 		assert.Equal(t, len(got.Failed) > 0, got.Repeated > 0, "phase %d repeated %d steps", i, got.Repeated)
 		assert.Positive(t, got.StallMS, "phase %d", i)
+		moved = append(moved, got.Moved)
 	}
 	left, err := os.ReadDir(p.tmp)
 	require.NoError(t, err)
 	assert.Empty(t, left)
+	return moved
 }
 
 // playExample grows past a gap, kills rank 0, and then takes it back while draining two others.
@@ -69,6 +80,51 @@ func TestAPlanMayKillAllButOneRankAndReplaceThemAll(t *testing.T) {
 	t.Parallel()
 	playPlan(t, epbench(t), "--device cpu", writeFile(t, "plan.json", []byte("[[-0, 1, -2], [0, 3], [4]]")),
 		phase{Ranks: []int{0, 1, 2}, Failed: []int{0, 2}, lost: true}, phase{Ranks: []int{0, 3}}, phase{Ranks: []int{4}})
+}
+
+func TestAPlanMovesOnlyWhatAChangeOfRanksRequires(t *testing.T) {
+	t.Parallel()
+	plan := writeFile(t, "plan.json", []byte("[[0, 1, 2], [0, 1, 2, 3], [0, -1, 2, 3], [0, 2, 3], [0, 2, 3], [0, 3]]"))
+	for replicas := 1; replicas <= 2; replicas++ {
+		p := start(t, epbench(t), args(fmt.Sprint(elasticFlags, "--device cpu --tokens 8 --hidden 64 --experts 24 --replicas ", replicas, " --plan"), plan))
+		moved := checkPhases(t, p,
+			phase{Ranks: []int{0, 1, 2}}, phase{Ranks: []int{0, 1, 2, 3}}, phase{Ranks: []int{0, 1, 2, 3}, Failed: []int{1}, lost: replicas == 1},
+			phase{Ranks: []int{0, 2, 3}}, phase{Ranks: []int{0, 2, 3}}, phase{Ranks: []int{0, 3}})
+		assert.Equal(t, []int{24 * replicas, 6 * replicas, 0, 6 * replicas, 0}, moved[:5])
+		// The rank that leaves had its 6 for each replica, and a part of the killed rank's.
+		assert.InDelta(t, 8*replicas, moved[5], float64(2*replicas))
+	}
+}
+
+func TestAgentsThatShareAStorePlayOnePlan(t *testing.T) {
+	t.Parallel()
+	agents := startRanks(t, 2, func(int) []string { return args(elasticFlags+small+" --plan", "testdata/plan.json") })
+	checkPhases(t, agents[0], phase{Ranks: []int{0, 1, 2}}, phase{Ranks: []int{0, 1, 2, 3, 5}},
+		phase{Ranks: []int{0, 1, 2, 3, 5}, Failed: []int{0}, lost: true}, phase{Ranks: []int{0, 2, 5}})
+	assert.Empty(t, agents[1].succeeds())
+
+	plan := writeFile(t, "plan.json", []byte("[[0, -1, 2], [0, 1]]"))
+	agents = startRanks(t, 3, func(int) []string { return args(elasticFlags+small+" --plan", plan) })
+	checkPhases(t, agents[0], phase{Ranks: []int{0, 1, 2}, Failed: []int{1}, lost: true}, phase{Ranks: []int{0, 1}})
+
+	for _, p := range startRanks(t, 2, func(agent int) []string {
+		return args(elasticFlags+small+" --plan", []string{plan, "testdata/plan.json"}[agent])
+	}) {
+		p.fails(2, "--plan")
+	}
+}
+
+func TestTheLossOfAnAgentEndsThePlan(t *testing.T) {
+	t.Parallel()
+	for victim, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {
+		agents := startRanks(t, 2, func(int) []string {
+			return args("elastic --verbose --timeout 2s --iters 3000000"+small+" --plan", "testdata/plan.json")
+		})
+		agents[1].awaitLog("connected", 3) // to the other agent, and its rank to two more
+		require.NoError(t, agents[victim].Process.Signal(signal))
+		agents[1-victim].fails(1)
+		_ = agents[victim].Process.Signal(syscall.SIGCONT) // so that it can end
+	}
 }
 
 func TestAKillOnTheSimulator(t *testing.T) {

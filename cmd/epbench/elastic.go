@@ -21,13 +21,12 @@ func init() {
 		summary: "Add, drain and kill ranks by a plan, and verify every step",
 		details: "A plan is a JSON list of phases, each a list of ranks, such as [[0, 1], [0, 1, 2, -3], [0, 3]]. A rank with a\n" +
 			"minus sign gets SIGKILL in the middle of traffic, and the survivors agree and repeat the failed steps. New ranks\n" +
-			"connect while the phase before theirs is stepping. The experts are placed afresh over each phase's ranks, so\n" +
-			"without replicas those of a killed rank are lost until the next phase.\n",
+			"connect while the phase before theirs is stepping. Between phases, experts move only as the change of ranks\n" +
+			"requires, so without replicas those of a killed rank are lost until the next phase.\n\n" +
+			"With --store, start one epbench for each host or GPU, numbered as for epbench run. Of N such processes, number\n" +
+			"R mod N starts and kills the plan's rank R, and number 0 reports.\n",
 	})
 }
-
-// planReplaces lists the usual flags that make no sense with a plan.
-var planReplaces = []string{"ranks", "store", "job", "net-devices", "etcd-ca", "etcd-cert", "etcd-key", "etcd-user"}
 
 func defineElastic(flags *pflag.FlagSet) action {
 	var spec elastic.Spec
@@ -35,14 +34,10 @@ func defineElastic(flags *pflag.FlagSet) action {
 	flags.IntVar(&spec.Replicas, "replicas", 1, "place each expert on `N` ranks")
 	flags.IntVar(&spec.Iters, "iters", 10, "take at least `N` steps in each phase")
 	asJSON, workloadFlags, setupFlags := addJSONFlag(flags), addWorkloadFlags(flags), addSetupFlags(flags)
-	for _, name := range planReplaces {
-		flags.Lookup(name).Hidden = true
-	}
+	flags.Lookup("ranks").Hidden = true
 	return func(ctx context.Context, _ []string) (err error) {
-		for _, name := range planReplaces {
-			if flags.Changed(name) {
-				return usage.Errorf("elastic starts the plan's ranks on this host: leave out --%s", name)
-			}
+		if flags.Changed("ranks") {
+			return usage.Errorf("elastic starts the plan's ranks: leave out --ranks")
 		}
 		if *path == "" {
 			return usage.Errorf("--plan is needed: a file such as [[0, 1], [0, 1, -2]] (see epbench elastic --help)")
@@ -62,7 +57,7 @@ func defineElastic(flags *pflag.FlagSet) action {
 		}
 		onProgress, finish := progressBar(setup)
 		report, err := elastic.Run(ctx, setup, spec, onProgress)
-		if finish(); err == nil {
+		if finish(); err == nil && setup.Reports() {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { printElastic(w, &report) })
 		}
 		if err != nil {
@@ -81,11 +76,11 @@ func printElastic(w io.Writer, r *elastic.Report) {
 	if r.Device == harness.Simulator {
 		unit = "stall, simulator ms"
 	}
-	rows := [][]string{{"phase", "ranks", "failed", "steps", "repeated", unit, "lost slots"}}
+	rows := [][]string{{"phase", "ranks", "failed", "steps", "repeated", unit, "lost slots", "moved experts"}}
 	for i, p := range r.Phases {
 		rows = append(rows, []string{
 			strconv.Itoa(i), fmt.Sprint(p.Ranks), fmt.Sprint(p.Failed), strconv.Itoa(p.Steps), strconv.Itoa(p.Repeated),
-			figure(p.StallMS), strconv.Itoa(p.LostSlots),
+			figure(p.StallMS), strconv.Itoa(p.LostSlots), strconv.Itoa(p.MovedExperts),
 		})
 	}
 	fmt.Fprintln(w)

@@ -21,6 +21,7 @@ type Cluster struct {
 
 	config    Config
 	launcher  *launch.Launcher
+	agents    *agents // nil if all ranks are on this host
 	listening context.Context
 	hangUp    context.CancelFunc
 	replies   chan received
@@ -31,9 +32,18 @@ type Cluster struct {
 	degraded bool // the placement has experts on a rank that was lost
 }
 
+// process is a launch.Process, here or on an agent's host.
+type process interface {
+	Send(message any) error
+	Receive(ctx context.Context, message any) error
+	Kill()
+}
+
 // node is a rank that is alive.
 type node struct {
-	*launch.Process
+	process
+	rank    int
+	joining bool // until the group has admitted it
 	busy    bool // with its greeting or an order
 	leaving bool
 	reply   answer
@@ -62,15 +72,16 @@ func (t *Cluster) Close() {
 	t.launcher.Close(0)
 }
 
-// Start starts a rank, which connects in the background to the members of the group that it is to join.
-func (t *Cluster) Start(rank int, members []int) error {
-	process, err := t.launcher.Start(role, rank)
-	if err != nil {
+// Start starts a rank, which gets ready in the background to join the group. If there is none, it starts one
+// with the founders.
+func (t *Cluster) Start(rank int, founders []int) (err error) {
+	a := &node{rank: rank, busy: true, joining: true}
+	if t.agents.hosts(rank) {
+		a.process = t.agents.start(rank, founders)
+	} else if a.process, err = startMember(t.launcher, t.config, rank, founders); err != nil {
 		return err
 	}
-	a := &node{Process: process, busy: true}
 	t.nodes[rank] = a
-	_ = a.Send(greeting{t.config, members}) // if the rank has died, Receive says how
 	go func() {
 		for l := (received{}); l.err == nil; {
 			l = received{from: a}
@@ -85,15 +96,31 @@ func (t *Cluster) Start(rank int, members []int) error {
 	return nil
 }
 
-// Connecting reports whether some rank that was started had yet to connect when the last stint ended.
-func (t *Cluster) Connecting() bool { return t.anyBusy(t.alive()) }
-
-// Process returns a rank's process, or nil if it has none.
-func (t *Cluster) Process(rank int) *launch.Process {
-	if a := t.nodes[rank]; a != nil {
-		return a.Process
+func startMember(launcher *launch.Launcher, config Config, rank int, founders []int) (*launch.Process, error) {
+	process, err := launcher.Start(role, rank)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	hello := greeting{Config: config, Founders: founders, LocalRank: rank}
+	if id := config.Setup.Identity; id.Ranks > 0 {
+		hello.LocalRank = id.LocalRank + rank/id.Ranks*id.LocalRanks
+	}
+	_ = process.Send(hello) // if the rank has died, Receive says how
+	return process, nil
+}
+
+// Connecting reports whether some rank was not yet ready to join when the last stint ended.
+func (t *Cluster) Connecting() bool {
+	joiners := slices.DeleteFunc(t.alive(), func(rank int) bool { return !t.nodes[rank].joining })
+	return slices.ContainsFunc(t.group, func(rank int) bool { return len(without(joiners, t.nodes[rank].reply.Waiting)) > 0 })
+}
+
+// Process returns a rank's process, or nil if it has none on this host.
+func (t *Cluster) Process(rank int) (local *launch.Process) {
+	if a := t.nodes[rank]; a != nil {
+		local, _ = a.process.(*launch.Process)
+	}
+	return local
 }
 
 // Kill sends SIGKILL to a rank, and waits until it has gone.
@@ -110,11 +137,15 @@ func (t *Cluster) anyBusy(ranks []int) bool {
 
 // command gives the ranks an order, and waits until each has carried it out or has been killed by hear.
 func (t *Cluster) command(ctx context.Context, ranks []int, o order, hear func(Event)) error {
+	t.send(ranks, o)
+	return t.await(ctx, ranks, hear)
+}
+
+func (t *Cluster) send(ranks []int, o order) {
 	for _, rank := range ranks {
-		t.nodes[rank].busy = true
+		t.nodes[rank].busy, t.nodes[rank].joining = true, o.Rejoin
 		_ = t.nodes[rank].Send(o) // if the rank has died, Receive says how
 	}
-	return t.await(ctx, ranks, hear)
 }
 
 func (t *Cluster) await(ctx context.Context, ranks []int, hear func(Event)) error {
@@ -137,39 +168,53 @@ func (t *Cluster) read(l received, hear func(Event)) error {
 	switch {
 	case l.Wrong != "":
 		return wrongResult(l.Wrong)
-	case t.nodes[a.Rank] != a: // it has been killed
+	case t.nodes[a.rank] != a: // it has been killed
 	case a.leaving && errors.Is(l.err, launch.ErrFinished):
-		delete(t.nodes, a.Rank)
+		delete(t.nodes, a.rank)
 	case l.err != nil:
-		return fmt.Errorf("%w (on rank %d)", l.err, a.Rank)
+		return fmt.Errorf("%w (on rank %d)", l.err, a.rank)
 	case l.Kind == done:
 		if a.busy, a.reply = false, l.answer; t.Platform.Device == "" {
 			t.Platform = l.Platform
 		}
 	case hear != nil:
-		l.Rank = a.Rank
+		l.Rank = a.rank
 		hear(l.Event)
 	}
 	return nil
 }
 
-// Regroup makes the ranks, which are in order and have been started, the group. It drains those that are
-// no longer listed, activates the new and the dropped ones, and places the experts afresh.
-func (t *Cluster) Regroup(ctx context.Context, ranks []int, replicas int) error {
-	if err := t.await(ctx, t.alive(), nil); err != nil {
-		return err
-	}
-	if leavers := without(t.group, ranks); len(leavers) > 0 || t.degraded {
-		for _, rank := range leavers {
-			t.nodes[rank].leaving = true
-		}
-		if err := t.command(ctx, t.group, order{Drain: &drain{Leavers: leavers, Agree: t.degraded}}, nil); err != nil {
-			return err
+// Regroup makes the ranks, which are in order and have been started, the group. It admits the new and the dropped
+// ones, and lets those leave that are no longer listed. Experts move as that requires, or to rebalance.
+// It returns how many replicas the ranks hold now and did not before.
+func (t *Cluster) Regroup(ctx context.Context, ranks []int, rebalance bool) (moved int, err error) {
+	dropped := slices.DeleteFunc(without(ranks, t.group), func(rank int) bool { return t.nodes[rank].joining })
+	for t.send(dropped, order{Rejoin: true}); t.Connecting(); time.Sleep(time.Millisecond) {
+		if err := t.command(ctx, t.group, order{}, nil); err != nil {
+			return 0, err
 		}
 	}
-	admission := &admit{Ranks: ranks, New: without(ranks, t.group), Replicas: replicas}
+	leavers := without(t.group, ranks)
+	for _, rank := range leavers {
+		t.nodes[rank].leaving = true
+	}
+	t.send(t.group, order{Regroup: &regroup{Leavers: leavers, Rebalance: rebalance, Agree: t.degraded}})
+
+	// The old members answer first, since a joiner that they have failed to admit would not.
+	for _, answering := range [][]int{t.group, without(ranks, t.group)} {
+		if err := t.await(ctx, answering, nil); err != nil {
+			return 0, err
+		}
+		for _, rank := range among(answering, ranks) {
+			a := t.nodes[rank]
+			if !slices.Equal(a.reply.Active, ranks) {
+				return 0, fmt.Errorf("ranks %v are active on rank %d, but %v should be", a.reply.Active, rank, ranks)
+			}
+			a.joining, moved = false, moved+a.reply.Gained
+		}
+	}
 	t.group, t.degraded = ranks, false
-	return t.command(ctx, ranks, order{Admit: admission}, nil)
+	return moved, nil
 }
 
 // Tally is a stint, over the ranks that were not doomed.
@@ -209,7 +254,7 @@ func (t *Cluster) Serve(ctx context.Context, stint Stint, hear func(Event)) (Tal
 
 // Vitals asks a rank what its process holds.
 func (t *Cluster) Vitals(ctx context.Context, rank int) (Vitals, error) {
-	if err := t.command(ctx, []int{rank}, order{Probe: true}, nil); err != nil {
+	if err := t.command(ctx, t.group, order{Probe: true}, nil); err != nil {
 		return Vitals{}, err
 	}
 	return t.nodes[rank].reply.Vitals, nil

@@ -20,7 +20,7 @@ func TestTheJudgeExcusesOnlyTheTokensOfAFailedRank(t *testing.T) {
 	require.NoError(t, err)
 	b, ranks := j.batch(0), []int{0, 1, 2}
 	b.routing.IDs = []int64{0, 1, 2, 2, 1, -1}
-	owners := j.route(b, tableOf(3, ranks, 1), ranks)
+	owners := j.route(b, ep.SpreadTable(3, ranks, 1), ranks)
 	require.Equal(t, []int{0, 1, 2, 2, 1, -1}, owners)
 	require.NoError(t, j.expect(b, owners))
 

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/channels"
+	"github.com/epmesh/epmesh/channels/p2p"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/launch"
@@ -18,6 +19,9 @@ import (
 
 var role = launch.NewRole("elastic", live)
 
+// stagingBytes is the least that an endpoint takes, since a stand-in expert is one number.
+const stagingBytes = 4 << 20
+
 // member is one incarnation of a rank.
 type member struct {
 	config  Config
@@ -26,21 +30,26 @@ type member struct {
 	judge   *judge
 	experts layer.Experts
 
-	layer *layer.Halves // nil until it is admitted
+	founders []int
+	endpoint *p2p.Endpoint
+	weights  *weights
+
+	*ep.Member
+	layer *layer.Halves
 	table ep.Table
 	ranks []int // of the group, as last admitted or agreed
 }
 
-// live connects a rank, and obeys the parent until the rank is drained.
+// live connects a rank, and obeys the parent until the rank has left.
 func live(ctx context.Context, parent *launch.Parent) error {
 	var hello greeting
 	err := parent.Receive(ctx, &hello)
 	if err != nil {
 		return err
 	}
-	m := &member{config: hello.Config, parent: parent}
+	m := &member{config: hello.Config, parent: parent, founders: hello.Founders}
 	enrollment, setup := harness.EnrollmentOf(parent), m.config.Setup
-	enrollment.Members, enrollment.MaxRanks = hello.Members, m.config.MaxRanks
+	enrollment.Members, enrollment.MaxRanks, enrollment.LocalRank = []int{parent.Rank}, m.config.MaxRanks, hello.LocalRank
 	if setup.Store != "" {
 		store, release, err := setup.OpenStore(ctx)
 		if err != nil {
@@ -63,11 +72,19 @@ func (m *member) obey(ctx context.Context) (err error) {
 	if m.judge, err = newJudge(m.config.Workload, m.rank.Rank); err != nil {
 		return err
 	}
-	m.experts = m.judge.StandIn(m.judge.gains)
-	if err := m.judge.prepare(ep.SpreadTable(m.judge.Experts, m.rank.Members, 1), m.rank.Members); err != nil {
+	m.weights = newWeights(m.judge.gains)
+	m.experts = m.judge.StandIn(m.weights.gains)
+	if err := m.judge.prepare(ep.SpreadTable(m.judge.Experts, m.founders, 1), m.founders); err != nil {
+		return err
+	}
+	if m.endpoint, err = p2p.Open(m.rank.Mesh, p2p.Config{StagingBytes: stagingBytes}); err != nil {
+		return err
+	}
+	if err := m.join(ctx); err != nil {
 		return err
 	}
 	for reply := (answer{Platform: bench.PlatformOf(m.rank)}); ; {
+		reply.Active, reply.Waiting, reply.Gained = m.Group().Active(), m.Waiting(), m.weights.takeGained()
 		var o order
 		if err := m.parent.Send(reply); err != nil {
 			return err
@@ -76,16 +93,18 @@ func (m *member) obey(ctx context.Context) (err error) {
 			return err
 		}
 		switch reply = (answer{}); {
-		case o.Drain != nil:
-			if err = m.drain(ctx, o.Drain); slices.Contains(o.Drain.Leavers, m.rank.Rank) {
+		case o.Regroup != nil:
+			if err = m.regroup(ctx, o.Regroup); slices.Contains(o.Regroup.Leavers, m.rank.Rank) {
 				return err
 			}
-		case o.Admit != nil:
-			err = m.admit(ctx, o.Admit)
 		case o.Serve != nil:
 			reply.Account, err = m.serve(ctx, o.Serve)
+		case o.Rejoin:
+			err = cmp.Or(m.Group().Close(), m.weights.keep(0, nil), m.join(ctx))
 		case o.Probe:
-			reply.Vitals, err = takeVitals()
+			if err = m.reachPeers(ctx); err == nil {
+				reply.Vitals, err = takeVitals()
+			}
 		}
 		if errors.As(err, new(wrongResult)) {
 			reply.Wrong = fmt.Sprintf("rank %d, %v", m.rank.Rank, err)
@@ -95,58 +114,61 @@ func (m *member) obey(ctx context.Context) (err error) {
 	}
 }
 
-func (m *member) drain(ctx context.Context, o *drain) error {
-	group := m.layer.Group
-	if o.Agree {
-		if _, err := group.Agree(ctx); err != nil {
-			return err
-		}
-	}
-	if err := group.Barrier(ctx); err != nil || slices.Contains(o.Leavers, m.rank.Rank) {
-		return err
-	}
-	return group.Mask(o.Leavers...)
-}
-
-// admit makes the ranks the group, and places the experts over them.
-func (m *member) admit(ctx context.Context, o *admit) (err error) {
-	switch {
-	case m.layer == nil:
-		err = m.open(ctx)
-	case slices.Contains(o.New, m.rank.Rank):
-		err = m.layer.Group.Activate(ctx, o.Ranks...)
-	default:
-		err = m.layer.Group.Activate(ctx, o.New...)
-	}
-	if err != nil {
-		return err
-	}
-	if m.ranks = m.layer.Group.Active(); !slices.Equal(m.ranks, o.Ranks) {
-		return fmt.Errorf("ranks %v are active, but %v should be", m.ranks, o.Ranks)
-	}
-	m.table = tableOf(m.judge.Experts, o.Ranks, o.Replicas)
-	if err := m.layer.Group.Placement().Set(m.table, m.rank.Device.Stream); err != nil {
-		return err
-	}
-	return cmp.Or(m.rank.Device.Synchronize(), m.judge.prepare(m.table, m.ranks))
-}
-
-func tableOf(experts int, ranks []int, replicas int) ep.Table {
-	return ep.SpreadTable(experts, ranks, min(replicas, len(ranks)))
-}
-
 func (c Config) group() ep.Config {
 	config := c.Workload.Config()
 	config.MaxLocalExperts, config.InFlight = c.MaxLocalExperts, 1
 	return config
 }
 
-func (m *member) open(ctx context.Context) error {
-	config := m.config.group()
-	config.Device = m.rank.Device.Kernels
-	group, err := ep.Open(ctx, m.rank.Mesh, config)
-	if err == nil {
-		m.layer, err = layer.NewHalves(m.rank, group, m.judge.Options, m.config.Workload.Uneven)
+func (m *member) join(ctx context.Context) (err error) {
+	group := m.config.group()
+	group.Device, group.Members = m.rank.Device.Kernels, m.founders
+	m.Member, _, err = ep.Join(ctx, m.rank.Mesh, ep.JoinConfig{
+		Group: group, MinReplicas: m.config.Replicas, Spare: m.config.Spare, Stream: m.rank.Device.Stream,
+		Endpoint: m.endpoint, Weights: m.weights.buffers, Load: m.weights.load, Keep: m.weights.keep,
+	})
+	if err != nil {
+		return err
+	}
+	if m.layer != nil && !m.judge.Graph { // only graphs are tied to their group
+		m.layer.Group = m.Group()
+	} else if m.layer, err = layer.NewHalves(m.rank, m.Group(), m.judge.Options, m.config.Workload.Uneven); err != nil {
+		return err
+	}
+	return m.prepare()
+}
+
+// regroup admits the ranks that are ready and lets the leavers go, in one plan.
+func (m *member) regroup(ctx context.Context, o *regroup) error {
+	if o.Agree {
+		if _, err := m.Group().Agree(ctx); err != nil {
+			return err
+		}
+	}
+	switch result, err := m.Sync(ctx, ep.SyncRequest{Leave: slices.Contains(o.Leavers, m.rank.Rank), Rebalance: o.Rebalance}); {
+	case err != nil || result.Left:
+		return err
+	case !result.Committed:
+		return fmt.Errorf("a rank failed between two phases, and left ranks %v", m.Group().Active())
+	}
+	return m.prepare()
+}
+
+// prepare readies the judge for the group as it is now.
+func (m *member) prepare() error {
+	m.ranks, m.table = m.Group().Active(), m.Group().Placement().Table()
+	return cmp.Or(m.rank.Device.Synchronize(), m.judge.prepare(m.table, m.ranks))
+}
+
+// reachPeers passes a message each way with every peer. An endpoint sets up a peer at its first transfer, so
+// vitals would otherwise depend on which experts have moved.
+func (m *member) reachPeers(ctx context.Context) (err error) {
+	var requests []*p2p.Request
+	for _, peer := range without(m.ranks, []int{m.rank.Rank}) {
+		requests = append(requests, m.endpoint.Isend(peer, 0, p2p.Host([]byte{0})), m.endpoint.Irecv(peer, 0, p2p.Host([]byte{0})))
+	}
+	for _, request := range requests {
+		err = cmp.Or(err, request.Wait(ctx))
 	}
 	return err
 }

@@ -2,7 +2,8 @@
 //
 // A [Cluster] is the parent's side: it starts ranks, changes the group between steps, and has it serve for a
 // [Stint], during which the caller may kill, stop or cut off the ranks that it has named as doomed. The ranks
-// recover by themselves, through ep.Group.Agree. [Run] plays a plan on a cluster.
+// come in through ep.Join and change the group through ep.Member.Sync. Within a stint they only agree, so that
+// steps without a rank are verified too. [Run] plays a plan on a cluster.
 package elastic
 
 import (
@@ -19,6 +20,7 @@ type Config struct {
 	Workload        bench.Workload
 	MaxRanks        int
 	MaxLocalExperts int
+	Replicas, Spare int // the MinReplicas and Spare of ep.JoinConfig
 }
 
 // Stint is a run of steps under one placement.
@@ -67,30 +69,26 @@ type Account struct {
 	Ways map[int]string
 }
 
-// greeting is a rank's first message. It answers once it is connected to the members.
+// greeting is a rank's first message. It answers once it has joined the group, or has started it with the founders.
 type greeting struct {
-	Config  Config
-	Members []int
+	Config    Config
+	Founders  []int
+	LocalRank int
 }
 
-// order is any later message. One of its fields is set.
+// order is any later message. At most one of its fields is set.
 type order struct {
-	Drain *drain
-	Admit *admit
-	Serve *serve
-	Probe bool
+	Regroup *regroup
+	Serve   *serve
+	Rejoin  bool // for a rank that was parted from the others
+	Probe   bool
 }
 
-type drain struct {
-	Leavers []int
-	// Agree is for after steps that lost slots, so that no later agreement calls for those again.
+type regroup struct {
+	Leavers   []int
+	Rebalance bool
+	// Agree is for after steps that lost slots, so that the round stands in spite of them.
 	Agree bool
-}
-
-type admit struct {
-	Ranks    []int
-	New      []int // those that are not serving yet
-	Replicas int
 }
 
 type serve struct {
@@ -100,8 +98,10 @@ type serve struct {
 
 type answer struct {
 	Event
-	Wrong    string
-	Account  Account
-	Platform bench.Platform
-	Vitals   Vitals
+	Wrong           string
+	Active, Waiting []int // the ranks of its group, and those that are ready to join it
+	Gained          int   // replicas that it holds now, and did not before the order
+	Account         Account
+	Platform        bench.Platform
+	Vitals          Vitals
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"time"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
@@ -47,6 +46,8 @@ type PhaseReport struct {
 	StallMS float64 `json:"stall_ms"`
 	// LostSlots is how many slots of all ranks found no expert in the last step.
 	LostSlots int `json:"lost_slots"`
+	// MovedExperts is how many replicas the ranks hold in it and did not before, which in the first phase is all.
+	MovedExperts int `json:"moved_experts"`
 }
 
 func (p *PhaseReport) add(tally Tally) {
@@ -66,7 +67,7 @@ func (s Spec) crowd() (most int) {
 
 // config refuses a spec that cannot run on a resolved setup.
 func (s Spec) config(setup harness.Setup) (Config, error) {
-	c := Config{Setup: setup, Workload: s.Workload, MaxRanks: s.Plan.MaxRanks()}
+	c := Config{Setup: setup, Workload: s.Workload, MaxRanks: s.Plan.MaxRanks(), Replicas: s.Replicas}
 	switch {
 	case s.Iters < 1:
 		return c, usage.Errorf("--iters is %d but must be at least 1", s.Iters)
@@ -77,15 +78,17 @@ func (s Spec) config(setup harness.Setup) (Config, error) {
 			"would wait for the others' kernels: use shm", setup.Device)
 	}
 	setup.Ranks, c.Setup.Ranks = s.crowd(), c.MaxRanks
+	if id := setup.Identity; setup.Store != "" {
+		setup.Ranks, setup.Store = min(setup.Ranks, (c.MaxRanks+id.Ranks-1)/id.Ranks*id.LocalRanks), "" // those on this host
+	}
 	if err := s.Check(setup, setup.Ranks*batchesInTurn*4*s.Tokens*s.Hidden); err != nil {
 		return c, err
 	}
 	for _, phase := range s.Plan {
-		held := make([]int, c.MaxRanks)
-		for _, rank := range slices.Concat(tableOf(s.Experts, phase.Ranks, s.Replicas)...) {
-			held[rank]++
-		}
-		c.MaxLocalExperts = max(c.MaxLocalExperts, slices.Max(held))
+		// With this room, a lost replica fits on some rank that lacks its expert, so that no other has to move.
+		replicas := min(s.Replicas, len(phase.Ranks))
+		takers := len(phase.Ranks) - replicas + 1
+		c.MaxLocalExperts = min(s.Experts, max(c.MaxLocalExperts, (s.Experts*replicas+takers-1)/takers))
 	}
 	size, err := ep.SizeOf(c.group(), c.MaxRanks)
 	if err != nil {
@@ -101,32 +104,42 @@ func (s Spec) config(setup harness.Setup) (Config, error) {
 	return c, err
 }
 
-// Run plays a plan on ranks that it starts. A wrong result is no error here: see the report's Outcome.
-// onProgress, which may be nil, hears of each phase.
+// Run plays a plan on ranks that it starts, or with a store, is one of the agents that do. A wrong result is
+// no error here: see the report's Outcome. onProgress, which may be nil, hears of each phase.
 func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness.ProgressFunc) (Report, error) {
 	config, err := spec.config(setup)
 	if err != nil {
 		return Report{}, err
 	}
+	if setup.Store != "" {
+		return runAgent(ctx, spec, config, onProgress)
+	}
+	return spec.conduct(ctx, config, nil, onProgress)
+}
+
+func (s Spec) conduct(ctx context.Context, config Config, others *agents, onProgress harness.ProgressFunc) (Report, error) {
 	t, err := NewCluster(config)
 	if err != nil {
 		return Report{}, err
 	}
 	defer t.Close()
 
-	setup.Ranks = spec.crowd()
+	setup := config.Setup
+	if t.agents, setup.Ranks = others, s.crowd(); others != nil {
+		setup.Ranks = setup.Identity.Ranks
+	}
 	report := Report{
-		Header: bench.NewHeader("elastic"), Outcome: bench.OutcomeOf(""), Workload: spec.Workload, Replicas: spec.Replicas,
+		Header: bench.NewHeader("elastic"), Outcome: bench.OutcomeOf(""), Workload: s.Workload, Replicas: s.Replicas,
 		Notes: append([]string{}, setup.Notes()...),
 	}
-	for i, phase := range spec.Plan {
+	for i, phase := range s.Plan {
 		if onProgress != nil {
-			onProgress(i, len(spec.Plan))
+			onProgress(i, len(s.Plan))
 		}
-		if len(phase.Ranks) < spec.Replicas {
-			report.Notes = append(report.Notes, fmt.Sprintf("phase %d has too few ranks for %d replicas, so each holds every expert", i, spec.Replicas))
+		if len(phase.Ranks) < s.Replicas {
+			report.Notes = append(report.Notes, fmt.Sprintf("phase %d has too few ranks for %d replicas, so each holds every expert", i, s.Replicas))
 		}
-		played, err := spec.play(ctx, t, i)
+		played, err := s.play(ctx, t, i)
 		report.Platform, report.Phases = t.Platform, append(report.Phases, played)
 		if errors.As(err, new(wrongResult)) {
 			report.Outcome = bench.OutcomeOf(fmt.Sprintf("phase %d, %v", i, err))
@@ -135,16 +148,18 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness
 			return report, fmt.Errorf("phase %d: %w", i, err)
 		}
 	}
-	return report, t.Regroup(ctx, nil, 0)
+	_, err = t.Regroup(ctx, nil, false)
+	return report, err
 }
 
 func (s Spec) play(ctx context.Context, t *Cluster, i int) (PhaseReport, error) {
 	phase := s.Plan[i]
 	report := PhaseReport{Ranks: phase.Ranks, Failed: []int{}}
-	if err := startMissing(t, phase.Ranks); err != nil {
-		return report, err
+	err := startMissing(t, phase.Ranks)
+	if err == nil {
+		report.MovedExperts, err = t.Regroup(ctx, phase.Ranks, false)
 	}
-	if err := t.Regroup(ctx, phase.Ranks, s.Replicas); err != nil {
+	if err != nil {
 		return report, err
 	}
 

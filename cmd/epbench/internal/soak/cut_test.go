@@ -43,7 +43,7 @@ func TestHostsRecoverFromCutLinksAndOutliveTheStore(t *testing.T) {
 		}
 	}
 	rejoin := func(when string) {
-		require.NoError(t, cluster.Regroup(unlessHung(t), all, 1), when)
+		regroup(t, cluster, all, false, when)
 		serveWhole(when)
 	}
 	// cut drops packets without a word to either end, in the middle of a step.
@@ -89,5 +89,5 @@ func TestHostsRecoverFromCutLinksAndOutliveTheStore(t *testing.T) {
 	start(5)
 	rejoin("after the last host is back, with one old rank and one new")
 
-	require.NoError(t, cluster.Regroup(unlessHung(t), nil, 0))
+	regroup(t, cluster, nil, false)
 }

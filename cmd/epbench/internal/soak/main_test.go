@@ -53,6 +53,11 @@ func newCluster(t *testing.T, config elastic.Config) *elastic.Cluster {
 	return cluster
 }
 
+func regroup(t *testing.T, cluster *elastic.Cluster, ranks []int, rebalance bool, when ...any) {
+	_, err := cluster.Regroup(unlessHung(t), ranks, rebalance)
+	require.NoError(t, err, when...)
+}
+
 // unlessHung returns a context that outlasts any wait that the ranks may make.
 func unlessHung(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 3*deadline)

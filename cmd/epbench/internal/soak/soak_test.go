@@ -46,7 +46,9 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 	for i, transport := range transports {
 		t.Run(transport, func(t *testing.T) {
 			began := time.Now()
-			s := &soak{t: t, cluster: newCluster(t, configFor(transport, len(soakRanks))), random: rand.New(rand.NewPCG(*soakSeed, uint64(i)))}
+			config := configFor(transport, len(soakRanks))
+			config.Spare = config.Workload.Experts / 2 // so a failure meets experts with replicas and without
+			s := &soak{t: t, cluster: newCluster(t, config), random: rand.New(rand.NewPCG(*soakSeed, uint64(i)))}
 			s.heal()
 			// Every block of six has the same mix, so that a short run has each kind too.
 			block := []func(){s.kill, s.kill, s.kill, s.kill, s.killTwo, s.stop}
@@ -64,7 +66,7 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 				}
 			}
 			end := s.vitals()
-			require.NoError(t, s.cluster.Regroup(unlessHung(t), nil, 0))
+			regroup(t, s.cluster, nil, false)
 			t.Logf("%s, seed %d, %v\n%s", transport, *soakSeed, time.Since(began).Round(time.Second), s.figures(start, end))
 
 			assert.LessOrEqual(t, end.Descriptors, start.Descriptors, "descriptors")
@@ -88,7 +90,7 @@ func (s *soak) serve(stint elastic.Stint, hear func(elastic.Event)) elastic.Tall
 	return tally
 }
 
-// heal starts the killed ranks again, and makes all ranks the group, with one or two replicas.
+// heal starts the killed ranks again, and makes all ranks the group, with or without a rebalance.
 func (s *soak) heal() {
 	for _, rank := range soakRanks {
 		if s.cluster.Process(rank) == nil {
@@ -99,7 +101,7 @@ func (s *soak) heal() {
 	for s.steps > 0 && s.cluster.Connecting() {
 		s.serve(elastic.Stint{Steps: 2}, nil)
 	}
-	require.NoError(s.t, s.cluster.Regroup(unlessHung(s.t), soakRanks, 1+s.random.IntN(2)))
+	regroup(s.t, s.cluster, soakRanks, s.random.IntN(2) == 0)
 	assert.Zero(s.t, s.serve(elastic.Stint{Steps: 2}, nil).LostSlots)
 }
 
