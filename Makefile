@@ -61,6 +61,7 @@ bench: bin/epbench
 
 soak: ucx
 	go test -count=1 -timeout 1h -v ./cmd/epbench/internal/soak -run RandomKills -soak.events 200 $(FLAGS)
+	go test -count=1 -timeout 1h -v ./examples/elastic -elastic.kills 100
 	go test -count=1 -timeout 1h -v ./internal/membership -run Schedule -check.deep -check.schedules 1000000
 
 gpu-check: bin/epbench bin/epbench-sim
