@@ -22,6 +22,9 @@
 // it: [Step.Combine] fills its result and returns a [*PartialError], and the peer is masked from then on.
 // [Group.Agree] brings the survivors back in line, and [Group.Activate] admits new ranks.
 //
+// A group that is opened with [Join] does all that by itself, and moves weights and rebalances too, in one call
+// between rounds of steps: [Member.Sync].
+//
 // # On a GPU
 //
 // The calls of a step only enqueue kernels on the batch's stream, so they can be captured in a CUDA graph.

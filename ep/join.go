@@ -41,7 +41,8 @@ type JoinConfig struct {
 	// others of that layer must be forgotten. Until then a rank has up to twice MaxLocalExperts of them.
 	Keep func(layer int, experts []int) error
 
-	// Endpoint carries weights between ranks. Without one, every replica comes from Load.
+	// Endpoint carries weights between ranks. Without one, every replica comes from Load. The tags are random
+	// 64-bit numbers, so the caller can use the endpoint too.
 	Endpoint *p2p.Endpoint
 	// Weights returns the memory of an expert, to be sent or to be filled, and makes room for one that has none.
 	// All ranks must give buffers of the same number and sizes for an expert. It goes with Endpoint.

@@ -10,9 +10,9 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh"
 )
 
-// searchInterval is how often a rank that waits to be admitted reads the store again. Ranks that start later
-// call it, so this matters only after a connection has been lost.
-const searchInterval = 500 * time.Millisecond
+// firstSearchPause is how soon a rank that waits to be admitted reads the store again. Ranks that start later call
+// it, so this matters only after a connection has been lost, and the pause doubles up to a quarter of the timeout.
+const firstSearchPause = 100 * time.Millisecond
 
 // Entry is how a rank's wait for a group has ended.
 type Entry int
@@ -40,8 +40,8 @@ func (a *Admission) otherRanks() (ranks []int) {
 }
 
 // Await finds the other ranks in the store, says that this one is ready, and waits for an invitation. If nobody
-// serves and the founders are all ready, the lowest ready rank starts the group instead. It gives up when for a
-// whole timeout it has reached no member, and not all founders.
+// serves and the founders, which are in order, are all ready, the lowest ready rank starts the group instead. It
+// gives up when for a whole timeout it has reached no member, and not all founders.
 func (a *Admission) Await(ctx context.Context, founders []int) (Entry, error) {
 	ctx, unbind := a.g.bind(ctx)
 	defer unbind()
@@ -55,6 +55,7 @@ func (a *Admission) Await(ctx context.Context, founders []int) (Entry, error) {
 	asked := map[*mesh.Peer]time.Duration{}
 	unsearched := errors.New("the store has not answered")
 	var again <-chan time.Time
+	pause := firstSearchPause
 	for hopeful := mesh.Now(); ; {
 		select {
 		case <-ctx.Done():
@@ -63,7 +64,7 @@ func (a *Admission) Await(ctx context.Context, founders []int) (Entry, error) {
 			if errors.Is(err, mesh.ErrMismatch) {
 				return 0, err
 			}
-			if again = time.After(searchInterval); unsearched != nil {
+			if again, pause = time.After(pause), min(2*pause, on.Timeout()/4); unsearched != nil {
 				if unsearched = err; err == nil {
 					a.announce(stateReady)
 				}
@@ -107,13 +108,14 @@ func (a *Admission) survey(founders []int, asked map[*mesh.Peer]time.Duration) (
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	on, founds := a.g.mesh, a.state == stateReady
-	found.absent = slices.DeleteFunc(slices.Clone(founders), func(rank int) bool { return rank == a.g.Rank })
+	present := map[int]bool{a.g.Rank: true}
 	for _, peer := range on.Peers() {
 		if _, known := asked[peer]; !known {
 			asked[peer] = mesh.Now()
 			a.tell(peer, true)
 		}
-		heard, founder := a.heard[peer.Rank], slices.Contains(founders, peer.Rank)
+		heard := a.heard[peer.Rank]
+		_, founder := slices.BinarySearch(founders, peer.Rank)
 		switch {
 		case !peer.Stays() || heard.peer == peer && heard.state == stateClosed:
 			continue
@@ -126,8 +128,9 @@ func (a *Admission) survey(founders []int, asked map[*mesh.Peer]time.Duration) (
 			found.serving = found.serving || heard.state == stateServing
 			founds = founds && heard.state == stateReady && peer.Rank > a.g.Rank
 		}
-		found.absent = slices.DeleteFunc(found.absent, func(rank int) bool { return rank == peer.Rank })
+		present[peer.Rank] = true
 	}
+	found.absent = slices.DeleteFunc(slices.Clone(founders), func(rank int) bool { return present[rank] })
 	if found.founded = founds && len(found.absent) == 0; found.founded {
 		a.setState(stateServing)
 	}
