@@ -21,6 +21,7 @@ type fuse struct {
 	what     mishap
 	messages int  // that pass first
 	timed    bool // ranks find a cut by their timeouts, and else are told of it at once
+	partly   bool // a victim that is killed goes on for a moment, in which all but the other rank hear it
 
 	lit           atomic.Bool
 	victims, rest atomic.Int64 // messages written since it was lit
@@ -30,6 +31,11 @@ type fuse struct {
 // lay must come before the ranks connect.
 func (f *fuse) lay(c *cluster, victim, other int) {
 	f.blow = sync.OnceFunc(func() {
+		if f.partly {
+			c.network().Cut(victim, other)
+			time.AfterFunc(5*time.Millisecond, func() { c.network().Kill(victim) })
+			return
+		}
 		if f.what == kill {
 			c.network().Kill(victim)
 			return

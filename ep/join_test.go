@@ -345,10 +345,71 @@ func TestAQuietSyncNeedsNeitherMemoryNorTheStore(t *testing.T) {
 	require.Equal(t, reads, store.reads.Load())
 }
 
+func TestARoundThatStoodOnOneRankStandsOnAll(t *testing.T) {
+	s := startService(newCluster(t, backendsOf("cpu", nil, "copy")[0], roomy, 3), 0, 1, 2)
+	s.network().Cut(1, 2) // so rank 2's part in the barrier reaches only rank 0
+	s.all(s.members, func(v *server) {
+		result, err := v.member.Sync(v.ctx, ep.SyncRequest{})
+		switch v.number {
+		case 0:
+			require.Equal(v, ep.SyncResult{Round: 1, Committed: true}, result)
+			s.network().Kill(2)
+			result, err = v.member.Sync(v.ctx, ep.SyncRequest{})
+			fallthrough
+		case 1:
+			require.NoError(v, err)
+			require.Equal(v, ep.SyncResult{Round: 1, Committed: v.number == 1, Moved: result.Moved, Lost: result.Lost}, result)
+		}
+	})
+}
+
+// Rank 2 joins and is the last to have its weights. Only rank 0 hears of that, and switches.
+func TestAPlanThatOneRankHasSwitchedToIsTakenUpByAll(t *testing.T) {
+	s := newService(newCluster(t, backendsOf("cpu", nil, "copy")[0], roomy, 3), 0, 1)
+	share, loaded := roomy.Experts/3*layers, make([][]int, layers)
+	var cut, switched atomic.Bool
+	s.adjust = func(v *server, c *ep.JoinConfig) {
+		load := c.Load
+		c.Endpoint, c.Weights = nil, nil
+		c.Load = func(ctx context.Context, layer, expert int) error {
+			if v.number == 2 && !cut.Load() {
+				if loaded[layer] = append(loaded[layer], expert); v.loads == share-1 {
+					time.Sleep(25 * time.Millisecond)
+					cut.Store(true)
+					s.network().Cut(1, 2)
+					time.AfterFunc(200*time.Millisecond, func() { s.network().Kill(2) })
+				}
+			}
+			return load(ctx, layer, expert)
+		}
+	}
+	s.found()
+	s.add(2)
+	s.on(sequence(3), func(r *rank) {
+		if r.number == 2 {
+			_ = s.connect(r).join() // it may be left alone, or fail
+			return
+		}
+		v := s.server(r.number)
+		v.awaitJoiners(2)
+		v.mustPlay(ep.SyncRequest{})
+		if len(v.group.Active()) == 3 {
+			switched.Store(true)
+			v.mustPlay(ep.SyncRequest{})
+		}
+	})
+	if switched.Load() { // unless the cut came just before a gather in which rank 2 was still busy
+		require.Equal(t, loaded, s.server(0).at.Lost)
+	}
+	s.all(s.members, func(v *server) { v.playUntil(s.members) })
+	s.requireOneHistory(s.members)
+}
+
 // regroupDespite has ranks join, rebalance and leave, all in the round in which the fuse is lit.
 // The others must go on to a round without the victim, with one history.
 func regroupDespite(c *cluster, f *fuse, victim int, founders, joiners, leavers []int) {
-	f.lay(c, victim, f.messages%2)
+	others := without(founders, victim)
+	f.lay(c, victim, others[f.messages%len(others)])
 	s := startService(c, founders...)
 	everyone := slices.Sorted(slices.Values(slices.Concat(founders, joiners)))
 	survivors := without(without(everyone, victim), leavers...)
@@ -383,10 +444,13 @@ func regroupDespite(c *cluster, f *fuse, victim int, founders, joiners, leavers 
 		}
 	})
 	s.requireOneHistory(survivors)
+	for _, rank := range without(survivors, joiners...) {
+		require.Len(c.t, s.server(rank).tables, int(s.server(rank).at.Round), "rank %d has missed a round", rank)
+	}
 }
 
 // atEveryKill is atEveryMessage for a victim that a cut would not take out of the group.
-func atEveryKill(t *testing.T, messages int, test func(*cluster, *fuse)) {
+func atEveryKill(t *testing.T, messages int, partly bool, test func(*cluster, *fuse)) {
 	stride := 1
 	if short() {
 		stride = 7
@@ -395,24 +459,29 @@ func atEveryKill(t *testing.T, messages int, test func(*cluster, *fuse)) {
 	run, wait := subtests(t, b, 4)
 	defer wait()
 	for n := 0; n <= messages; n += stride {
-		run(fmt.Sprint("after ", n), func(t *testing.T) { test(newCluster(t, b, roomy, 4), &fuse{what: kill, messages: n}) })
+		run(fmt.Sprint("after ", n), func(t *testing.T) {
+			test(newCluster(t, b, roomy, 4), &fuse{what: kill, messages: n})
+			if partly {
+				test(newCluster(t, b, roomy, 4), &fuse{what: kill, messages: n, partly: true})
+			}
+		})
 	}
 }
 
 func TestTheOthersGoOnWheneverAMemberDiesInSync(t *testing.T) {
-	atEveryKill(t, 30, func(c *cluster, f *fuse) { regroupDespite(c, f, 0, []int{0, 1, 2}, []int{3}, nil) })
+	atEveryKill(t, 30, true, func(c *cluster, f *fuse) { regroupDespite(c, f, 0, []int{0, 1, 2}, []int{3}, nil) })
 }
 
 func TestTheOthersGoOnWheneverOneOfTwoMembersDiesWithTwoJoiners(t *testing.T) {
-	atEveryKill(t, 45, func(c *cluster, f *fuse) { regroupDespite(c, f, 1, []int{0, 1}, []int{2, 3}, nil) })
+	atEveryKill(t, 45, true, func(c *cluster, f *fuse) { regroupDespite(c, f, 1, []int{0, 1}, []int{2, 3}, nil) })
 }
 
 func TestTheOthersGoOnWheneverAJoinerDies(t *testing.T) {
-	atEveryKill(t, 65, func(c *cluster, f *fuse) { regroupDespite(c, f, 3, []int{0, 1}, []int{2, 3}, nil) })
+	atEveryKill(t, 65, true, func(c *cluster, f *fuse) { regroupDespite(c, f, 3, []int{0, 1}, []int{2, 3}, nil) })
 }
 
 func TestTheOthersGoOnWheneverARankDiesWhileAnotherLeaves(t *testing.T) {
-	atEveryKill(t, 40, func(c *cluster, f *fuse) { regroupDespite(c, f, 1, sequence(4), nil, []int{2}) })
+	atEveryKill(t, 40, true, func(c *cluster, f *fuse) { regroupDespite(c, f, 1, sequence(4), nil, []int{2}) })
 }
 
 func TestTheOthersGoOnWhateverBefallsARankInSync(t *testing.T) {
@@ -420,7 +489,7 @@ func TestTheOthersGoOnWhateverBefallsARankInSync(t *testing.T) {
 }
 
 func TestAGroupStartsWheneverARankDiesInItsFirstJoinAndComesBack(t *testing.T) {
-	atEveryKill(t, 120, func(c *cluster, f *fuse) {
+	atEveryKill(t, 120, false, func(c *cluster, f *fuse) {
 		victim, founders := f.messages%2, sequence(3)
 		f.lay(c, victim, 0)
 		s, died := newService(c, founders...), make(chan struct{})
