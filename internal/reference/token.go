@@ -33,6 +33,14 @@ func tabulate(widen func(uint16) float32) func() *[1 << 16]float32 {
 	})
 }
 
+var e4m3Values = sync.OnceValue(func() *[1 << 8]float32 {
+	var table [1 << 8]float32
+	for code := range table {
+		table[code] = dtype.FromE4M3(uint8(code))
+	}
+	return &table
+})
+
 func valuesOf(element dtype.Type) *[1 << 16]float32 {
 	if element == dtype.F16 {
 		return f16Values()
@@ -90,8 +98,9 @@ func Quantize(codes []byte, scales []float32, row []uint16, element dtype.Type, 
 
 // Dequantize sets each of values to its code times its block's scale.
 func Dequantize(values []float32, codes []byte, scales []float32) {
+	valueOf := e4m3Values()
 	for i, code := range codes {
-		values[i] = dtype.FromE4M3(code) * scales[i/BlockSize]
+		values[i] = valueOf[code] * scales[i/BlockSize]
 	}
 }
 
