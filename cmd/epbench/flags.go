@@ -43,6 +43,7 @@ func addSetupFlags(flags *pflag.FlagSet) *setupFlags {
 		choiceVar(f, &s.Device, "device", harness.Devices, "where kernels run, by default on a GPU if there is one")
 		choiceVar(f, &s.Window, "window", []string{"auto", "host", "device"}, "the memory of a GPU's window")
 		f.IntVar(&s.Multiprocessors, "multiprocessors", 0, "use at most `N` of a GPU's multiprocessors")
+		f.IntVar(&s.Threads, "threads", 1, "`N` threads for each rank's CPU kernels")
 		choiceVar(f, &s.bind, "bind", []string{"auto", "none"},
 			"pin each rank to the CPUs nearest its GPU, or else to its own share of them")
 		f.StringVar(&s.Store, "store", "", "be one rank, which finds the others in `dir:PATH` or etcd://HOST:PORT[,HOST:PORT] and is numbered by "+

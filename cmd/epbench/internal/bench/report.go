@@ -26,6 +26,7 @@ type Platform struct {
 	DeviceName      string `json:"device_name"` // rank 0's
 	Window          string `json:"window"`
 	Multiprocessors int    `json:"multiprocessors,omitempty"`
+	Threads         int    `json:"threads,omitempty"` // of a rank's CPU kernels
 	Transport       string `json:"transport"`
 	Workers         int    `json:"workers"`
 	Channels        int    `json:"channels"`
@@ -35,9 +36,12 @@ type Platform struct {
 
 // PlatformOf describes a rank's setup and device.
 func PlatformOf(r *harness.Rank) Platform {
-	s := &r.Setup
+	s, threads := &r.Setup, 0
+	if s.Device == harness.CPU {
+		threads = max(s.Threads, 1)
+	}
 	return Platform{
-		Ranks: s.Ranks, Device: s.Device, DeviceName: r.Device.Kernels.String(), Window: r.Device.Window(),
+		Ranks: s.Ranks, Device: s.Device, DeviceName: r.Device.Kernels.String(), Window: r.Device.Window(), Threads: threads,
 		Multiprocessors: s.Multiprocessors, Transport: s.Transport, Workers: s.Workers, Channels: s.Channels, Phased: s.Phased,
 	}
 }

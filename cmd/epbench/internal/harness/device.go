@@ -32,7 +32,7 @@ type Device struct {
 // OpenDevice opens the setup's kind of device. The CPU ignores the ordinal.
 func OpenDevice(setup Setup, ordinal int) (*Device, error) {
 	if setup.Device == CPU {
-		return &Device{Kernels: cpu.Device{}}, nil
+		return &Device{Kernels: cpu.Device{Threads: setup.Threads}}, nil
 	}
 	d := &Device{}
 	if err := d.openGPU(setup, ordinal); err != nil {

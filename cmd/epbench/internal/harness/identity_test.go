@@ -48,7 +48,13 @@ func TestEachLauncherNumbersARank(t *testing.T) {
 
 func TestRanksGetCPUsOfTheirOwnOrNone(t *testing.T) {
 	mask := []int{2, 3, 6, 7, 9}
-	assert.Equal(t, []int{2, 3}, share(mask, 0, 2))
-	assert.Equal(t, []int{6, 7, 9}, share(mask, 1, 2))
-	assert.Nil(t, share(mask, 0, 6))
+	assert.Equal(t, []int{2, 3}, share(mask, 0, 2, 1))
+	assert.Equal(t, []int{6, 7, 9}, share(mask, 1, 2, 1))
+	assert.Nil(t, share(mask, 0, 6, 1))
+}
+
+func TestARankIsPinnedOnlyIfEachOfItsThreadsGetsACPU(t *testing.T) {
+	for threads, want := range map[int][]int{0: {3, 4, 5}, 3: {3, 4, 5}, 4: nil} {
+		assert.Equal(t, want, share([]int{0, 1, 2, 3, 4, 5}, 1, 2, threads), "%d threads", threads)
+	}
 }

@@ -50,7 +50,7 @@ func locate(s *Setup, localRank int) (locality, error) {
 		if s.Store != "" { // binding is the launcher's business
 			return locality{}, nil
 		}
-		return locality{cpus: share(topology.Local().CPUs, localRank, s.Ranks)}, nil
+		return locality{cpus: share(topology.Local().CPUs, localRank, s.Ranks, s.Threads)}, nil
 	case Simulator:
 		count, err := CountGPUs(Simulator)
 		if err != nil {
@@ -70,21 +70,21 @@ func locate(s *Setup, localRank int) (locality, error) {
 	return near, nil
 }
 
-// share returns a rank's own part of cpus, or nil if there are too few to go round.
-func share(cpus []int, rank, ranks int) []int {
-	if ranks > len(cpus) || rank >= ranks {
+// share returns a rank's own part of cpus, or nil if there are too few to give each of its threads one.
+func share(cpus []int, rank, ranks, threads int) []int {
+	if ranks*max(threads, 1) > len(cpus) || rank >= ranks {
 		return nil
 	}
 	return cpus[rank*len(cpus)/ranks : (rank+1)*len(cpus)/ranks]
 }
 
 // bind confines every thread of the process to cpus, as far as the kernel allows: binding is only a matter of speed.
-func bind(cpus []int) {
+func bind(cpus []int, kernelThreads int) {
 	if len(cpus) == 0 {
 		return
 	}
-	// Left to itself the runtime would go down to one thread, and a spinning rank would not answer its peers.
-	runtime.GOMAXPROCS(max(2, len(cpus)))
+	// Left to itself the runtime might have no thread beside those that spin, and the rank would not answer its peers.
+	runtime.GOMAXPROCS(max(2, len(cpus), kernelThreads+1))
 	var set unix.CPUSet
 	for _, cpu := range cpus {
 		set.Set(cpu)

@@ -55,7 +55,7 @@ func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, er
 		return nil, err
 	}
 	if setup.Bind && enrollment.Network == nil {
-		bind(near.cpus)
+		bind(near.cpus, setup.Threads)
 	}
 	r := &Rank{Enrollment: enrollment, Setup: setup}
 	if enrollment.phased != nil {

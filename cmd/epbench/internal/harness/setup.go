@@ -49,6 +49,7 @@ type Setup struct {
 	Device          string // empty for a GPU if there is one
 	Window          string // auto, host or device
 	Multiprocessors int
+	Threads         int  // of each rank's CPU kernels; 0 is 1
 	Bind            bool // whether ranks are pinned to CPUs
 	// Phased makes the ranks goroutines that share one GPU and one stream. See [Lead].
 	Phased bool
@@ -88,6 +89,9 @@ func (s *Setup) Resolve() error {
 	if s.Device == CPU && (s.Window != "auto" || s.Multiprocessors != 0) {
 		return usage.Errorf("--window and --multiprocessors are for a GPU, but the device is cpu")
 	}
+	if s.Device != CPU && s.Threads > 1 {
+		return usage.Errorf("--threads is for the CPU kernels, but the device is %s: add --device cpu", s.Device)
+	}
 	return nil
 }
 
@@ -100,6 +104,8 @@ func (s *Setup) Check() error {
 		return usage.Errorf("--workers is %d, outside 1..%d", s.Workers, maxWorkers)
 	case s.Channels < 1 || s.Channels > maxChannels:
 		return usage.Errorf("--channels is %d, outside 1..%d", s.Channels, maxChannels)
+	case s.Threads < 0 || s.Threads > maxThreads:
+		return usage.Errorf("--threads is %d, outside 1..%d", s.Threads, maxThreads)
 	case s.Timeout <= 0:
 		return usage.Errorf("--timeout is %v but must be positive", s.Timeout)
 	case s.Multiprocessors < 0:
@@ -118,7 +124,7 @@ func (s *Setup) Check() error {
 	return s.checkStore()
 }
 
-const maxWorkers, maxChannels = 64, 64
+const maxWorkers, maxChannels, maxThreads = 64, 64, 1024
 
 // CountGPUs returns how many devices of a kind there are, CUDA or Simulator, or why there is none.
 func CountGPUs(kind string) (int, error) {
@@ -160,8 +166,8 @@ func (s *Setup) Notes() []string {
 	if s.Store != "" || s.Phased { // one thread enqueues for all phased ranks
 		ranks = 1
 	}
-	if threads := ranks * workers; threads > cores {
-		notes = append(notes, fmt.Sprintf("more threads than cores: %d threads (ranks × workers) share %d cores, so times may include waiting for one",
+	if threads := ranks * max(workers, s.Threads); threads > cores {
+		notes = append(notes, fmt.Sprintf("more threads than cores: %d threads (ranks × workers or --threads) share %d cores, so times may include waiting for one",
 			threads, cores))
 	}
 	if s.Transport == InProcess && s.Workers*s.Channels > 1 {
