@@ -12,6 +12,7 @@ import (
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/exchange"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // Operation is the combine of one group, on its device.
@@ -22,7 +23,7 @@ type Operation interface {
 	CopyOutputs(*exchange.Step) error
 	// Send is the send half. It takes the rows from the step's Outputs.
 	Send(*exchange.Step) error
-	// Receive is the receive half, and ends the step. On a CPU it returns what the step went without, or nil.
+	// Receive is the receive half, and ends the step or the chunk. On a CPU it returns what the step went without, or nil.
 	// If the context ends, Receive may be called again.
 	Receive(context.Context, *exchange.Step) (*exchange.Report, error)
 }
@@ -30,10 +31,10 @@ type Operation interface {
 // New returns the operation for the group's device.
 func New(g *exchange.Group) Operation {
 	if gpu, ok := g.Engine.(device.GPU); ok {
-		return &onGPU{copies: copies{g.Layout}, group: g, gpu: gpu}
+		return &onGPU{copies: copies{g.Layout, g.Rank}, group: g, gpu: gpu}
 	}
-	return &onCPU{
-		copies: copies{g.Layout}, group: g, cpu: g.Engine.(device.CPU),
-		window: g.Engine.Window().Host, private: g.Engine.Private().Host,
-	}
+	return newOnCPU(g)
 }
+
+// sums reports whether a call has a result. Otherwise its combine runs empty.
+func sums(c *device.Call) bool { return !c.Abandon && c.Layout.Variant.Along != wire.DispatchAlong }

@@ -21,7 +21,7 @@ func TestCopiesGoAsOneSpanForEachExpertAndArePackedInTheInbox(t *testing.T) {
 	copy(runs, []wire.Run{{First: 10, Rows: 3}, {First: 20}, {First: 40, Rows: 2}})
 
 	var spans exchange.Spans
-	copies{l}.Spans(&spans, p, 1)
+	copies{l, 0}.Spans(&spans, p, 1)
 	returns := l.CopyView().Returns[1]
 	require.Equal(t, []link.Span{
 		{From: area.Out + 10*stride, To: returns, Bytes: 3 * stride}, {From: area.Out + 40*stride, To: returns + 3*stride, Bytes: 2 * stride},
@@ -33,7 +33,8 @@ func TestCopiesGoAsOneSpanForEachExpertAndArePackedInTheInbox(t *testing.T) {
 func TestTheReceiveHalfWaitsInAGridOnlyIfItMay(t *testing.T) {
 	for _, ranks := range []int{2, 8, 1024} {
 		for _, tokens := range []int{0, 1, 128, 4096} {
-			l, call := wire.NewLayout(devicetest.DeepSeek(ranks, max(1, tokens))), &device.Call{Tokens: tokens}
+			l := wire.NewLayout(devicetest.DeepSeek(ranks, max(1, tokens)))
+			call := &device.Call{Layout: l, Tokens: tokens}
 			launches, n := planReceive(l, devicetest.H100(0), call)
 			require.Equal(t, 1, n)
 			require.True(t, launches[0].Waits && launches[0].Sums)
@@ -52,7 +53,7 @@ func TestTheReceiveHalfWaitsInAGridOnlyIfItMay(t *testing.T) {
 func TestALoneRankLaunchesNoSendUnlessRowsMustMove(t *testing.T) {
 	l, g := wire.NewLayout(devicetest.DeepSeek(1, 128)), devicetest.H100(0)
 	for _, c := range []struct{ inOut, stay, needed bool }{{true, false, false}, {false, true, false}, {false, false, true}} {
-		_, needed := planSend(l, g, &device.Call{Tokens: 128, OutputsStay: c.stay}, c.inOut)
+		_, needed := planSend(l, g, &device.Call{Layout: l, Tokens: 128, OutputsStay: c.stay}, c.inOut)
 		require.Equal(t, c.needed, needed, "%+v", c)
 	}
 }

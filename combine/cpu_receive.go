@@ -5,12 +5,13 @@ import (
 	"context"
 	"slices"
 
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/exchange"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
 func (o *onCPU) Receive(ctx context.Context, s *exchange.Step) (*exchange.Report, error) {
-	g := o.group
+	g, l := o.group, s.Layout
 	if err := g.Await(ctx, s, wire.Combine); err != nil {
 		return nil, err
 	}
@@ -20,71 +21,152 @@ func (o *onCPU) Receive(ctx context.Context, s *exchange.Step) (*exchange.Report
 	for rank := range s.Sources {
 		s.Sources[rank].Usable = s.Sources[rank].Usable && g.Peers[rank].Active
 	}
-	slots := wire.Slice[wire.Slot](o.private, o.Area[s.Area].Slots, s.Tokens*o.TopK)
-	for token := range s.Tokens {
-		o.sum(s, token, slots[token*o.TopK:][:o.TopK])
+	if o.job.step = s; sums(&s.Call) {
+		o.cpu.Split(o.sumRange, s.Tokens, (1+l.TopK)*l.Returned.Stride)
 	}
-	clear(o.terms[:]) // they may point into the caller's memory
-	if g.CheckLeases(s) {
-		o.markLost(s, slots) // summing again would add an addend twice, if it is Y itself
+	// Summing again after a revoked lease would add an addend twice, if it is Y itself.
+	if !sums(&s.Call) || g.CheckLeases(s) {
+		for i, slot := range o.slots(s) {
+			if rank := slot.Route.Rank(); rank >= 0 && !s.Sources[rank].Usable {
+				o.lose(i/l.TopK, rank)
+			}
+		}
 	}
+	if l.Variant.Gradients {
+		o.takeGradients(s)
+	}
+	o.listLosses(s)
 	return g.Finish(s), nil
 }
 
-func (o *onCPU) sum(s *exchange.Step, token int, slots []wire.Slot) {
-	if o.Local { // one row from each rank, in rank order
-		var byRank [wire.MaxTopK]wire.Slot
-		slots = append(byRank[:0], slots...)
-		slices.SortFunc(slots, func(a, b wire.Slot) int { return cmp.Compare(a.Route, b.Route) })
-		slots = slices.CompactFunc(slots, func(a, b wire.Slot) bool { return a.Route.Rank() == b.Route.Rank() })
-		for i := range slots {
-			slots[i].Weight = 1
-		}
-	}
-	terms, weights := o.terms[:0], o.weights[:0]
-	for _, slot := range slots {
-		if output := o.output(s, token, slot); output != nil {
-			terms, weights = append(terms, output), append(weights, slot.Weight)
-		}
-	}
-	if s.Addend.Host != nil {
-		terms, weights = append(terms, o.row(s.Addend.Host, 0, token)), append(weights, 1)
-	}
-	o.cpu.Sum(wire.Slice[uint16](s.Y.Host, token*o.Output.Stride, o.Hidden), terms, weights, o.F16)
+func (o *onCPU) slots(s *exchange.Step) []wire.Slot {
+	return wire.Slice[wire.Slot](s.Slots(device.Memory{Host: o.private}).Host, 0, s.Tokens*o.TopK)
 }
 
-// output returns where the row for a slot lies, or nil if the slot is empty or lost.
-func (o *onCPU) output(s *exchange.Step, token int, slot wire.Slot) *uint16 {
-	rank := slot.Route.Rank()
-	if rank < 0 {
+func (o *onCPU) sumTokens(worker, from, to int) {
+	slots, own := o.slots(o.job.step), &o.workers[worker]
+	for token := from; token < to; token++ {
+		o.sum(own, token, slots[token*o.TopK:][:o.TopK])
+	}
+	own.forget()
+}
+
+func (o *onCPU) sum(own *scratch, token int, slots []wire.Slot) {
+	s := o.job.step
+	l := s.Layout
+	if l.Local { // one row from each rank, in rank order
+		slots = append(own.slots[:0], slots...)
+		slices.SortFunc(slots, func(a, b wire.Slot) int { return cmp.Compare(a.Route, b.Route) })
+		slots = slices.CompactFunc(slots, func(a, b wire.Slot) bool { return a.Route.Rank() == b.Route.Rank() })
+	}
+	terms, codes, weights := own.terms[:0], own.codes[:0], own.weights[:0]
+	for k, slot := range slots {
+		row := o.returned(token, slot)
+		switch {
+		case row == nil:
+			continue
+		case l.Local:
+			slot.Weight = 1
+		case s.LateWeights.Host != nil:
+			slot.Weight = *wire.At[float32](s.LateWeights.Host, 4*(token*l.TopK+k))
+		}
+		if weights = append(weights, slot.Weight); l.ReturnFP8 {
+			codes = append(codes, &row[0])
+		} else {
+			terms = append(terms, wire.At[uint16](row, 0))
+		}
+	}
+
+	y, addend := values(l, s.Y.Host, token), (*uint16)(nil)
+	if s.Addend.Host != nil {
+		addend = &values(l, s.Addend.Host, token)[0]
+	}
+	switch {
+	case l.ReturnFP8:
+		o.cpu.SumFP8(y, codes, l.Returned.ScalesAt, weights, addend, l.F16)
+	case addend != nil:
+		o.cpu.Sum(y, append(terms, addend), append(weights, 1), l.F16)
+	default:
+		o.cpu.Sum(y, terms, weights, l.F16)
+	}
+}
+
+// returned gives the row for a slot, or nil if the slot is empty or lost.
+func (o *onCPU) returned(token int, slot wire.Slot) []byte {
+	s, rank := o.job.step, slot.Route.Rank()
+	if rank < 0 || rank >= o.Ranks {
 		return nil
 	}
-	if owner := &o.group.Peers[rank]; s.Sources[rank].Usable {
-		run := wire.Run{Rows: uint32(owner.View.ReturnRows)}
-		if !o.Local {
-			run = *wire.At[wire.Run](owner.Inbox, o.Area[s.Area].Runs+wire.RunBytes*slot.Route.Expert())
-		}
-		switch row := int(run.First) + int(slot.Index); {
-		case slot.Index >= run.Rows || row >= owner.View.ReturnRows:
-		case rank == o.group.Rank && s.OutputsStay && !o.Local:
-			return o.row(s.Outputs.Host, 0, row)
-		default:
-			return o.row(owner.Rows, owner.View.Returns[s.Area], row)
+	if s.Sources[rank].Usable {
+		memory, row := o.locate(s, slot)
+		if stride := s.Layout.Returned.Stride; row >= 0 && (row+1)*stride <= len(memory) {
+			return memory[row*stride:][:stride]
 		}
 	}
-	s.Sources[rank].Lost = true
-	if n := len(s.LostTokens); n == 0 || s.LostTokens[n-1] != token {
-		s.LostTokens = append(s.LostTokens, token)
-	}
+	o.lose(token, rank)
 	return nil
 }
 
-// markLost lists the lost tokens afresh, after more sources have turned out to be unusable.
-func (o *onCPU) markLost(s *exchange.Step, slots []wire.Slot) {
-	before := s.LostTokens
-	s.LostTokens = nil
-	for i, slot := range slots {
-		o.output(s, i/o.TopK, slot)
+// locate returns the rows that a slot's is among, and its number there or -1.
+func (o *onCPU) locate(s *exchange.Step, slot wire.Slot) (memory []byte, row int) {
+	rank, along := slot.Route.Rank(), s.Layout.Variant.Along != wire.Step
+	owner := &o.group.Peers[rank]
+	switch {
+	case rank == o.rank && s.OwnInPlace():
+		memory = s.Outputs.Host
+	case rank == o.rank && along:
+		memory = o.share(s.Area, rank)
+	case along:
+		memory = owner.Rows[owner.View.Share[s.Area]:]
+	default:
+		memory = owner.Rows[owner.View.Returns[s.Area]:]
 	}
-	s.LostTokens = slices.Compact(slices.Sorted(slices.Values(append(before, s.LostTokens...))))
+	if along {
+		return memory, int(slot.Index)
+	}
+
+	runs, run, index := o.Area[s.Area].Runs, wire.Run{Rows: uint32(owner.View.ReturnRows)}, slot.Record
+	if o.PerToken {
+		run = *wire.At[wire.Run](owner.Inbox, runs)
+	} else if !o.Local {
+		run, index = *wire.At[wire.Run](owner.Inbox, runs+wire.RunBytes*slot.Route.Expert()), slot.Index
+	}
+	if row = int(run.First) + int(index); index >= run.Rows || row >= owner.View.ReturnRows {
+		return nil, -1
+	}
+	return memory, row
+}
+
+// lose may be called by several workers, each for tokens of its own.
+func (o *onCPU) lose(token, rank int) {
+	o.lostTokens[token] = true
+	o.lostRanks[rank].Store(true)
+	o.anyLost.Store(true)
+}
+
+func (o *onCPU) listLosses(s *exchange.Step) {
+	if !o.anyLost.Load() {
+		return
+	}
+	o.anyLost.Store(false)
+	for token := range s.Tokens {
+		if o.lostTokens[token] {
+			o.lostTokens[token], s.LostTokens = false, append(s.LostTokens, s.FirstToken()+token)
+		}
+	}
+	for rank := range o.lostRanks {
+		if o.lostRanks[rank].Swap(false) {
+			s.Sources[rank].Lost = true
+		}
+	}
+}
+
+func (o *onCPU) takeGradients(s *exchange.Step) {
+	to := wire.Slice[float32](s.SlotGradients.Host, 0, s.Tokens*o.TopK)
+	for i, slot := range o.slots(s) {
+		to[i] = 0
+		if rank := slot.Route.Rank(); rank >= 0 && s.Sources[rank].Usable {
+			to[i] = *wire.At[float32](o.group.Peers[rank].Inbox, o.Area[s.Area].Gradients+4*(int(slot.Record)*o.TopK+i%o.TopK))
+		}
+	}
 }

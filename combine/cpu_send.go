@@ -1,115 +1,186 @@
 package combine
 
 import (
+	"slices"
+
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/exchange"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// chunkBytes of partial sums are made before they are handed to the channels, which send them meanwhile.
+// chunkBytes of rows are made before they are handed to the channels, which send them meanwhile.
 const chunkBytes = 256 << 10
 
-// onCPU runs both halves on the calling goroutine.
-type onCPU struct {
-	copies
-	group           *exchange.Group
-	cpu             device.CPU
-	window, private []byte
-
-	// Scratch space, so that a step allocates nothing.
-	terms   [wire.MaxTopK + 1]*uint16
-	weights [wire.MaxTopK + 1]float32
-}
-
-// row returns the start of one of the 16-bit rows at an offset, having checked that all of it is there.
-func (o *onCPU) row(memory []byte, at, row int) *uint16 {
-	return &wire.Slice[uint16](memory, at+row*o.Output.Stride, o.Hidden)[0]
-}
-
 func (o *onCPU) CopyOutputs(s *exchange.Step) error {
-	o.copyOutputs(s, nil)
+	o.copyOutputs(s, false)
 	return nil
 }
 
-// copyOutputs leaves out a run of each expert's rows, unless spared is nil.
-func (o *onCPU) copyOutputs(s *exchange.Step, spared []wire.Run) {
-	area, stride := &o.Area[s.Area], o.Output.Stride
-	out := o.window[area.Out:]
-	if s.Outputs.Start() == (device.Memory{Host: out}).Start() {
+// copyOutputs copies the rows in use to Out, unless they are there. It may spare this rank's own.
+func (o *onCPU) copyOutputs(s *exchange.Step, spareOwn bool) {
+	area := &o.Area[s.Area]
+	if s.Outputs.Start() == (device.Memory{Host: o.window[area.Out:]}).Start() {
 		return
 	}
-	move := func(from, to uint32) {
-		if from < to {
-			copy(out[int(from)*stride:], s.Outputs.Host[int(from)*stride:int(to)*stride])
+	parts := o.OffsetCount(len(s.Placement.Local)) - 1
+	o.job.step, o.job.spareOwn = s, spareOwn
+	o.cpu.Split(o.copyRange, parts, 2*len(s.Outputs.Host)/max(1, parts))
+}
+
+// copyExperts takes sources instead in the per-token layout.
+func (o *onCPU) copyExperts(_, from, to int) {
+	s := o.job.step
+	area, stride := &o.Area[s.Area], o.Output.Stride
+	move := func(first, end uint32) {
+		if first < end {
+			copy(o.window[area.Out+int(first)*stride:], s.Outputs.Host[int(first)*stride:int(end)*stride])
 		}
 	}
-	offsets := wire.Slice[uint32](o.private, area.Offsets, o.MaxLocal)
-	for expert, count := range wire.Slice[uint32](o.private, area.Counts, len(s.Placement.Local)) {
-		first, end := offsets[expert], offsets[expert]+count
-		if spared != nil {
-			move(first, spared[expert].First)
-			first = spared[expert].First + spared[expert].Rows
+	offsets := wire.Slice[uint32](o.private, area.Offsets, to+1)
+	for part := from; part < to; part++ {
+		first := offsets[part]
+		if o.PerToken {
+			if part != o.rank || !o.job.spareOwn {
+				move(first, offsets[part+1])
+			}
+			continue
+		}
+		end := first + *wire.At[uint32](o.private, area.Counts+4*part)
+		if o.job.spareOwn {
+			own := wire.At[wire.Run](o.group.Peers[o.rank].Inbox, area.Runs+wire.RunBytes*part)
+			move(first, own.First)
+			first = own.First + own.Rows
 		}
 		move(first, end)
 	}
 }
 
 func (o *onCPU) Send(s *exchange.Step) error {
-	g, word := o.group, wire.Combine+s.Area
-	if !s.Abandon && !o.Local {
-		var own []wire.Run
-		if s.OutputsStay {
-			own = wire.Slice[wire.Run](g.Peers[g.Rank].Inbox, o.Area[s.Area].Runs, len(s.Placement.Local))
-		}
-		o.copyOutputs(s, own)
+	g, l, word := o.group, s.Layout, wire.Combine+s.Area
+	inOut := l.Direct() && l.Variant.Along == wire.Step // the returned rows are Out
+	if sums(&s.Call) && inOut {
+		o.copyOutputs(s, s.OutputsStay && s.Sources[o.rank].Usable)
 	}
 	for _, p := range g.Live() {
-		withheld := s.Abandon || !s.Sources[p.Rank].Usable
-		switch {
-		case withheld:
-		case o.Local:
-			o.sumFor(s, p)
-		case p.Sent():
-			o.Spans(g.Spans(), p, s.Area)
+		source := &s.Sources[p.Rank]
+		if source.Skipped {
+			continue
+		}
+		withheld := s.Abandon || !source.Usable
+		if !withheld && sums(&s.Call) {
+			sent := 0
+			if !inOut {
+				sent = o.returnTo(s, p)
+			}
+			if p.Sent() {
+				o.rest(g.Spans(), p, s.Area, sent)
+			}
 		}
 		p.Signal(word, withheld)
 	}
-	if o.Local && !s.Abandon { // last, since nobody else waits for these
-		o.sumRecords(s, g.Rank, 0, s.Sources[g.Rank].Records)
+	if own := &s.Sources[o.rank]; sums(&s.Call) && !inOut && own.Usable { // last, since nobody else waits for these
+		o.makeReturns(s, o.rank, 0, own.Records)
 	}
-	clear(o.terms[:]) // they may point into the caller's memory
 	return nil
 }
 
-// sumFor makes a peer's partial sums. If it is sent copies, the last of them are left in the group's spans.
-func (o *onCPU) sumFor(s *exchange.Step, p *exchange.Session) {
-	records := s.Sources[p.Rank].Records
-	if !p.Sent() {
-		o.sumRecords(s, p.Rank, 0, records)
-		return
-	}
-	chunk := max(1, chunkBytes/o.Returned.Stride)
-	for from := 0; from < records; from += chunk {
-		if from > 0 {
+// returnTo makes a peer's rows, and returns the number of records whose rows it has already given the channels.
+func (o *onCPU) returnTo(s *exchange.Step, p *exchange.Session) (sent int) {
+	l, records := s.Layout, s.Sources[p.Rank].Records
+	if p.Sent() && (l.Sums() || l.Variant.Along != wire.Step) {
+		for chunk := max(1, o.cpu.Threads()*chunkBytes/l.Returned.Stride); sent+chunk < records; sent += chunk {
+			o.makeReturns(s, p.Rank, sent, sent+chunk)
+			o.records(o.group.Spans(), p, s.Area, sent, sent+chunk)
 			p.Push(wire.Combine + s.Area)
 		}
-		to := min(from+chunk, records)
-		o.sumRecords(s, p.Rank, from, to)
-		o.partials(o.group.Spans(), p.Rank, s.Area, from, to)
+	}
+	o.makeReturns(s, p.Rank, sent, records)
+	return sent
+}
+
+// makeReturns copies, quantises or sums the outputs for a source's records from..to-1.
+func (o *onCPU) makeReturns(s *exchange.Step, source, from, to int) {
+	o.job.step, o.job.source, o.job.firstRecord = s, source, from
+	o.cpu.Split(o.returnRange, to-from, (1+s.Layout.RecordRows())*s.Layout.Output.Stride)
+}
+
+func (o *onCPU) returnRecords(worker, from, to int) {
+	s, source, own := o.job.step, o.job.source, &o.workers[worker]
+	l, area := s.Layout, &o.Area[s.Area]
+	for record := o.job.firstRecord + from; record < o.job.firstRecord+to; record++ {
+		rows := wire.Slice[int32](o.private, area.SlotRows+4*(s.Sources[source].FirstRecord+record)*l.TopK, l.TopK)
+		if l.Variant.Gradients {
+			o.pushGradients(record, rows)
+		}
+		switch {
+		case l.Sums():
+			o.sumSlots(own, record, rows)
+		case source != o.rank || !s.OwnInPlace():
+			o.returnRows(record, rows)
+		}
+	}
+	own.forget()
+}
+
+// returnRows puts a step's rows under their own numbers, and a chunk's together, the last row first.
+func (o *onCPU) returnRows(record int, rows []int32) {
+	s := o.job.step
+	l := s.Layout
+	var sorted [wire.MaxTopK]int32
+	distinct := append(sorted[:0], rows...)
+	slices.Sort(distinct)
+	distinct = slices.Compact(distinct)
+	for taken := 0; taken < len(distinct) && distinct[len(distinct)-1-taken] >= 0; taken++ {
+		row := int(distinct[len(distinct)-1-taken])
+		if l.Variant.Along == wire.Step {
+			o.putRow(l, o.window[l.Area[s.Area].Returns:], row, values(l, s.Outputs.Host, row))
+		} else if taken < l.RecordRows() {
+			o.putRow(l, o.share(s.Area, o.job.source), record*l.RecordRows()+taken, values(l, s.Outputs.Host, row))
+		}
 	}
 }
 
-// sumRecords writes the local combine's partial sums for a source's records from..to-1.
-func (o *onCPU) sumRecords(s *exchange.Step, rank, from, to int) {
-	for record := from; record < to; record++ {
-		rows := wire.Slice[int32](o.private, o.Area[s.Area].SlotRows+4*(s.Sources[rank].FirstRecord+record)*o.TopK, o.TopK)
-		given := wire.Slice[float32](o.group.Peers[rank].Inbox, o.RecordAt(s.Area, record)+4*(1+o.TopK), o.TopK)
-		terms, weights := o.terms[:0], o.weights[:0]
-		for slot, row := range rows {
-			if row >= 0 {
-				terms, weights = append(terms, o.row(s.Outputs.Host, 0, int(row))), append(weights, given[slot])
-			}
+// putRow writes values as one of the returned rows that start some memory.
+func (o *onCPU) putRow(l *wire.Layout, memory []byte, row int, from []uint16) {
+	if !l.ReturnFP8 {
+		copy(values(l, memory, row), from)
+		return
+	}
+	format := &l.Returned
+	to := memory[row*format.Stride:][:format.Stride]
+	o.cpu.Quantize(to[:format.PayloadBytes], wire.Slice[float32](to, format.ScalesAt, format.ScaleBytes/4), from, l.F16, false)
+}
+
+// sumSlots is the local combine: it sums one token's slots on this rank into one row.
+func (o *onCPU) sumSlots(own *scratch, record int, rows []int32) {
+	s, share := o.job.step, o.share(o.job.step.Area, o.job.source)
+	l := s.Layout
+	given := wire.Slice[float32](o.group.Peers[o.job.source].Inbox, l.RecordAt(s.Area, record)+4*(1+l.TopK), l.TopK)
+	terms, weights := own.terms[:0], own.weights[:0]
+	for slot, row := range rows {
+		if row >= 0 {
+			terms, weights = append(terms, &values(l, s.Outputs.Host, int(row))[0]), append(weights, given[slot])
 		}
-		o.cpu.Sum(wire.Slice[uint16](o.window, o.PartialsAt(s.Area, rank)+record*o.Returned.Stride, o.Hidden), terms, weights, o.F16)
+	}
+	if !l.ReturnFP8 {
+		o.cpu.Sum(values(l, share, record), terms, weights, l.F16)
+		return
+	}
+	own.row = slices.Grow(own.row[:0], l.Hidden)[:l.Hidden]
+	o.cpu.Sum(own.row, terms, weights, l.F16)
+	o.putRow(l, share, record, own.row)
+}
+
+func (o *onCPU) pushGradients(record int, rows []int32) {
+	s := o.job.step
+	to := wire.Slice[float32](o.group.Peers[o.job.source].TheirInbox, o.Area[s.Area].Gradients+4*record*o.TopK, o.TopK)
+	for slot, row := range rows {
+		index := int(row)
+		if o.PerToken {
+			index = index*o.TopK + slot
+		}
+		if row >= 0 {
+			to[slot] = *wire.At[float32](s.RowGradients.Host, 4*index)
+		}
 	}
 }

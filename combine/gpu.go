@@ -34,7 +34,7 @@ func cutSums(l *wire.Layout, largest device.Grid, rows int) (bytes, pieces int) 
 func (o *onGPU) CopyOutputs(s *exchange.Step) error {
 	o.gpu.Mark("epmesh copy outputs")
 	defer o.gpu.Unmark()
-	grid := o.gpu.Geometry().Spread(device.CombineCopy, copyPieces(o.Layout, &s.Call), 0)
+	grid := o.gpu.Geometry().Spread(device.CombineCopy, copyPieces(s.Layout, &s.Call), 0)
 	return o.gpu.Launch(&s.Call, device.Launch{Kernel: device.CombineCopy, Grid: grid})
 }
 
@@ -42,7 +42,7 @@ func (o *onGPU) Send(s *exchange.Step) error {
 	o.gpu.Mark("epmesh combine send")
 	defer o.gpu.Unmark()
 	inOut := s.Outputs.Address == o.gpu.Window().From(o.Area[s.Area].Out).Address
-	launch, needed := planSend(o.Layout, o.gpu.Geometry(), &s.Call, inOut)
+	launch, needed := planSend(s.Layout, o.gpu.Geometry(), &s.Call, inOut)
 	if !needed {
 		return nil
 	}
@@ -52,13 +52,16 @@ func (o *onGPU) Send(s *exchange.Step) error {
 
 // planSend takes inOut to say that the outputs are in Out already.
 func planSend(l *wire.Layout, g *device.Geometry, c *device.Call, inOut bool) (launch device.Launch, needed bool) {
-	launch.Kernel = device.CombineSend
+	if launch.Kernel = device.CombineSend; l.ReturnFP8 {
+		launch.Kernel = device.CombineSendFP8
+	}
 	pieces := copyPieces(l, c)
 	switch {
-	case c.Abandon:
+	case !sums(c):
 		pieces = 0
-	case l.Local:
+	case l.Sums():
 		launch.SumBytes, pieces = cutSums(l, g.Largest[launch.Kernel], device.ExpectedRecords(l, c))
+	case l.ReturnFP8 || l.Variant.Along != wire.Step:
 	case l.Ranks == 1 && (inOut || c.OutputsStay):
 		pieces = 0
 	case inOut: // it only signals, unless a peer needs a mirror, and one may join after this has been captured
@@ -71,7 +74,7 @@ func planSend(l *wire.Layout, g *device.Geometry, c *device.Call, inOut bool) (l
 func (o *onGPU) Receive(_ context.Context, s *exchange.Step) (*exchange.Report, error) {
 	o.gpu.Mark("epmesh combine receive")
 	defer o.gpu.Unmark()
-	launches, n := planReceive(o.Layout, o.gpu.Geometry(), &s.Call)
+	launches, n := planReceive(s.Layout, o.gpu.Geometry(), &s.Call)
 	for _, launch := range launches[:n] {
 		if err := o.gpu.Launch(&s.Call, launch); err != nil {
 			return nil, err
@@ -80,21 +83,28 @@ func (o *onGPU) Receive(_ context.Context, s *exchange.Step) (*exchange.Report, 
 	return nil, o.gpu.End(&s.Call)
 }
 
-func planReceive(l *wire.Layout, g *device.Geometry, c *device.Call) (launches [2]device.Launch, n int) {
-	const kernel = device.CombineReceive
-	sum := device.Launch{Kernel: kernel, Sums: true}
+func planReceive(l *wire.Layout, g *device.Geometry, c *device.Call) (launches [3]device.Launch, n int) {
+	sum := device.Launch{Kernel: device.CombineReceive, Sums: true}
+	if l.ReturnFP8 {
+		sum.Kernel = device.CombineReceiveFP8
+	}
 	var pieces int
-	sum.SumBytes, pieces = cutSums(l, g.Largest[kernel], c.Tokens)
-	sum.Grid = g.Spread(kernel, pieces, l.Ranks)
+	sum.SumBytes, pieces = cutSums(l, g.Largest[sum.Kernel], c.Tokens)
+	sum.Grid = g.Spread(sum.Kernel, pieces, l.Ranks)
+	plan := launches[:0]
 	switch {
-	case l.Ranks == 1 && !c.Abandon:
-	case g.OneBlockWaits || c.Abandon:
-		launches[0], n = device.Launch{Kernel: kernel, Grid: device.Grid{Blocks: 1, Threads: wire.RoundUp(l.Ranks, device.WarpThreads)}, Waits: true}, 1
+	case l.Ranks == 1 && sums(c):
+	case g.OneBlockWaits || !sums(c):
+		plan = append(plan, device.Launch{Kernel: sum.Kernel, Grid: device.OneBlock(l.Ranks), Waits: true})
 	default:
 		sum.Grid, sum.Waits = g.Waiting(pieces, l.Ranks), true
 	}
-	if !c.Abandon {
-		launches[n], n = sum, n+1
+	if sums(c) {
+		plan = append(plan, sum)
 	}
-	return launches, n
+	if c.Tokens > 0 && (l.Variant.Along == wire.DispatchAlong || l.Variant.Gradients) {
+		grid := g.Spread(device.AlongFinish, wire.DivideUp(c.Tokens*l.TopK, device.WarpThreads), 0)
+		plan = append(plan, device.Launch{Kernel: device.AlongFinish, Grid: grid})
+	}
+	return launches, len(plan)
 }

@@ -6,28 +6,55 @@ import (
 )
 
 // copies lists what a peer is sent if it does not map the window. It goes by the reply that the dispatch staged.
-type copies struct{ *wire.Layout }
+type copies struct {
+	*wire.Layout
+	rank int
+}
 
-// Spans packs the runs one after another in the peer's inbox, and rewrites them to say so.
 func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
+	c.rest(spans, p, area, 0)
+}
+
+// rest adds all but the rows of the records before the given one, if rows go by record.
+func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record int) {
 	at := &c.Area[area]
 	reply := *wire.At[wire.Reply](p.TheirInbox, at.Reply)
-	if c.Local {
-		c.partials(spans, p.Rank, area, 0, int(reply.Records))
+	if reply.RowStride == 0 && !c.Sums() {
+		c.runs(spans, p, area, int(reply.Experts))
 		return
 	}
-	runs, stride, packed := wire.Slice[wire.Run](p.TheirInbox, at.Runs, int(reply.Experts)), c.Returned.Stride, 0
+	c.records(spans, p, area, record, int(reply.Records))
+	if reply.RowStride != 0 && reply.Gradients != 0 {
+		spans.AddStaged(at.Gradients, 4*int(reply.Records)*c.TopK)
+	}
+}
+
+// runs packs a step's runs one after another in the peer's inbox, and rewrites them to say so.
+func (c copies) runs(spans *exchange.Spans, p *exchange.Session, area, count int) {
+	at, stride, packed := &c.Area[area], c.Returned.Stride, 0
+	runs := wire.Slice[wire.Run](p.TheirInbox, at.Runs, count)
 	for i, run := range runs {
 		if run.Rows > 0 {
-			spans.AddRows(at.Out+int(run.First)*stride, c.CopyView().Returns[area]+packed*stride, int(run.Rows)*stride)
+			spans.AddRows(at.Returns+int(run.First)*stride, c.CopyView().Returns[area]+packed*stride, int(run.Rows)*stride)
 			runs[i].First, packed = uint32(packed), packed+int(run.Rows)
 		}
 	}
 	spans.AddStaged(at.Runs, wire.RunBytes*len(runs))
 }
 
-// partials adds the sums for a source's records from..to-1.
-func (c copies) partials(spans *exchange.Spans, source, area, from, to int) {
-	stride := c.Returned.Stride
-	spans.AddRows(c.PartialsAt(area, source)+from*stride, c.CopyView().Returns[area]+from*stride, (to-from)*stride)
+// records adds the rows in the peer's share for its records from..to-1.
+func (c copies) records(spans *exchange.Spans, p *exchange.Session, area, from, to int) {
+	at, most := &c.Area[area], c.RecordRows()
+	stride := int(wire.At[wire.Reply](p.TheirInbox, at.Reply).RowStride)
+	if stride == 0 {
+		stride = c.Returned.Stride
+	}
+	share := c.ShareAt(area, c.rank, p.Rank)
+	for record := from; record < to; record++ {
+		rows := 1
+		if most > 1 { // a chunk of an exact combine, whose records have weights
+			rows = min(most, wire.DistinctTargets(wire.Slice[wire.Target](p.Inbox, at.Records+4*(record*(1+2*c.TopK)+1), c.TopK)))
+		}
+		spans.AddRows(share+record*most*stride, c.CopyView().Share[area]+record*most*stride, rows*stride)
+	}
 }

@@ -14,33 +14,42 @@ import (
 const chunkBytes = 256 << 10
 
 func (o *onCPU) Send(s *exchange.Step) error {
-	g := o.group
-	slots := wire.Slice[wire.Slot](o.private, o.Area[s.Area].Slots, s.Tokens*o.TopK)
+	slots := wire.Slice[wire.Slot](s.Slots(device.Memory{Host: o.private}).Host, 0, s.Tokens*o.TopK)
 	if err := o.route(s, slots); err != nil {
 		return err
 	}
-	g.Begin(s)
+	o.group.Begin(s)
 	o.number(s, slots)
+	o.packAndSignal(s, !s.Layout.Variant.CountOnly)
+	return nil
+}
 
-	word, chunk := wire.Dispatch+s.Area, max(1, chunkBytes/o.Dispatched.Stride)
-	from := 0
-	for ; from+chunk < s.Tokens; from += chunk {
-		o.pack(s, from, from+chunk)
+// packAndSignal ends a send half whose headers and records are in place.
+func (o *onCPU) packAndSignal(s *exchange.Step, withRows bool) {
+	g, word := o.group, wire.Dispatch+s.Area
+	o.job.step = s
+	for from, to := 0, 0; withRows && from < s.Tokens; from = to {
+		if to = s.Tokens; g.Sends() {
+			to = min(to, from+max(1, o.cpu.Threads()*chunkBytes/s.Layout.Dispatched.Stride))
+		}
+		o.job.firstToken = from
+		o.cpu.Split(o.packRange, to-from, s.Layout.Output.Stride+s.Layout.Dispatched.Stride)
 		for _, p := range g.Live() {
-			if cursor := &o.records[p.Rank]; p.Sent() {
-				cursor.sent = o.copies.rows(g.Spans(), p, s.Area, cursor.sent, from+chunk)
+			if cursor := &o.records[p.Rank]; to < s.Tokens && p.Sent() && !s.Sources[p.Rank].Skipped {
+				cursor.sent = o.rows(g.Spans(), p, s.Area, cursor.sent, to)
 				p.Push(word)
 			}
 		}
 	}
-	o.pack(s, from, s.Tokens)
 	for _, p := range g.Live() {
+		if s.Sources[p.Rank].Skipped {
+			continue
+		}
 		if p.Sent() {
 			o.rest(g.Spans(), p, s.Area, o.records[p.Rank].sent)
 		}
 		p.Signal(word, false)
 	}
-	return nil
 }
 
 // route checks the ids, and gives each slot its replica and weight. Peers see nothing of that yet.
@@ -57,7 +66,7 @@ func (o *onCPU) route(s *exchange.Step, slots []wire.Slot) error {
 }
 
 func routeIDs[ID int16 | int32 | int64 | uint32](o *onCPU, s *exchange.Step, slots []wire.Slot, none ID) error {
-	weights := wire.Slice[float32](s.Weights.Host, 0, len(slots))
+	weights := wire.Slice[float32](s.Weights.Host, 0, len(s.Weights.Host)/4) // there may be none yet
 	for i, id := range wire.Slice[ID](s.IDs.Host, 0, len(slots)) {
 		switch {
 		case id == none:
@@ -66,8 +75,11 @@ func routeIDs[ID int16 | int32 | int64 | uint32](o *onCPU, s *exchange.Step, slo
 			return device.BadID(i/o.TopK, i%o.TopK, int64(id), o.Experts)
 		default:
 			replicas := s.Placement.Of(int(id))
-			if slots[i] = (wire.Slot{Route: replicas[0], Weight: weights[i]}); len(replicas) > 1 {
+			if slots[i] = (wire.Slot{Route: replicas[0]}); len(replicas) > 1 {
 				slots[i].Route = o.choose(replicas, i/o.TopK, int(id))
+			}
+			if weights != nil {
+				slots[i].Weight = weights[i]
 			}
 		}
 	}
@@ -107,6 +119,10 @@ func (o *onCPU) number(s *exchange.Step, slots []wire.Slot) {
 	for token := range s.Tokens {
 		o.numberToken(s, token, slots[token*o.TopK:][:o.TopK])
 	}
+	tail := wire.HeaderTail{Tokens: uint32(s.Tokens), Serial: s.RoutesSerial()}
+	if l := s.Layout; !l.Variant.CountOnly {
+		tail.RowStride, tail.RecordWords = uint32(l.Dispatched.Stride), uint32(l.RecordWords)
+	}
 	for rank := range peers {
 		if !peers[rank].Active {
 			continue
@@ -114,7 +130,8 @@ func (o *onCPU) number(s *exchange.Step, slots []wire.Slot) {
 		inbox, held := peers[rank].TheirInbox, placement.Held[rank]
 		copy(wire.Slice[uint32](inbox, area.SentCounts, held), o.positions[placement.Before[rank]:])
 		*wire.At[wire.Header](inbox, area.Header) = wire.Header{
-			Records: uint32(o.records[rank].count), Experts: uint32(held), Tag: s.Tag, Placement: placement.Hash,
+			Records: uint32(o.records[rank].count), Experts: uint32(held), Tag: s.Tag, Placement: placement.Hash ^ s.Layout.Hash,
+			HeaderTail: tail,
 		}
 	}
 }
@@ -126,40 +143,57 @@ func (o *onCPU) numberToken(s *exchange.Step, token int, slots []wire.Slot) {
 		if rank < 0 || !o.group.Peers[rank].Active {
 			continue
 		}
-		cursor := &o.records[rank]
-		first := cursor.lastToken != token
-		if first {
-			cursor.count, cursor.lastToken = cursor.count+1, token
-		}
-		record := wire.Slice[uint32](o.group.Peers[rank].TheirInbox, o.RecordAt(s.Area, cursor.count-1), o.RecordWords)
-		if first {
-			record[0] = uint32(token)
-			for i := range slots {
-				record[1+i] = uint32(wire.NoTarget)
-			}
-		}
+		first := o.records[rank].take(token)
 
 		// A slot that repeats an expert takes the position of the one before it.
 		count := &o.positions[s.Placement.Before[rank]+slot.Route.Expert()]
-		if first || !slices.ContainsFunc(slots[:k], func(other wire.Slot) bool { return other.Route == slot.Route }) {
+		if first || !repeats(slots, k) {
 			*count++
 		}
-		slot.Index = *count - 1
-		record[1+k] = uint32(wire.NewTarget(slot.Route.Expert(), int(slot.Index)))
-		if o.Local {
-			slot.Index, record[1+len(slots)+k] = uint32(cursor.count-1), math.Float32bits(slot.Weight)
+		slot.Index, slot.Record = *count-1, uint32(o.records[rank].count-1)
+		if !s.Layout.Variant.CountOnly {
+			o.push(s, token, k, slot, first)
 		}
 	}
 }
 
-// pack writes the rows of tokens from..to-1 to the outbox.
-func (o *onCPU) pack(s *exchange.Step, from, to int) {
-	format := &o.Dispatched
-	for token := from; token < to; token++ {
-		row := o.window[o.Area[s.Area].Outbox+token*format.Stride:][:format.Stride]
-		if o.Format == wire.FP8 || o.Format == wire.FP8Pow2 {
-			o.cpu.Quantize(row[:o.Hidden], wire.Slice[float32](row, format.ScalesAt, format.ScaleBytes/4),
-				wire.Slice[uint16](s.X.Host, token*o.Output.Stride, o.Hidden), o.F16, o.Format == wire.FP8Pow2)
+// take counts a slot of a token, and reports whether it starts a record.
+func (c *recordCursor) take(token int) (first bool) {
+	if first = c.lastToken != token; first {
+		c.count, c.lastToken = c.count+1, token
+	}
+	return first
+}
+
+func repeats(slots []wire.Slot, k int) bool {
+	return slices.ContainsFunc(slots[:k], func(other wire.Slot) bool { return other.Route == slots[k].Route })
+}
+
+// push writes slot k of a token to its rank's record. The first slot starts that.
+func (o *onCPU) push(s *exchange.Step, token, k int, slot *wire.Slot, first bool) {
+	l := s.Layout
+	record := wire.Slice[uint32](o.group.Peers[slot.Route.Rank()].TheirInbox, l.RecordAt(s.Area, int(slot.Record)), l.RecordWords)
+	if first {
+		record[0] = uint32(token)
+		for i := range l.TopK {
+			record[1+i] = uint32(wire.NoTarget)
+		}
+	}
+	record[1+k] = uint32(wire.NewTarget(slot.Route.Expert(), int(slot.Index)))
+	if len(record) > 1+l.TopK {
+		record[1+l.TopK+k] = math.Float32bits(slot.Weight)
+	}
+}
+
+// packTokens writes rows to the outbox. It counts from the job's first token.
+func (o *onCPU) packTokens(_, from, to int) {
+	s := o.job.step
+	l, format := s.Layout, &s.Layout.Dispatched
+	for token := o.job.firstToken + from; token < o.job.firstToken+to; token++ {
+		row := o.window[l.Area[s.Area].Outbox+token*format.Stride:][:format.Stride]
+		if l.Format == wire.FP8 || l.Format == wire.FP8Pow2 {
+			o.cpu.Quantize(row[:l.Hidden], wire.Slice[float32](row, format.ScalesAt, format.ScaleBytes/4),
+				wire.Slice[uint16](s.X.Host, token*l.Output.Stride, l.Hidden), l.F16, l.Format == wire.FP8Pow2)
 			continue
 		}
 		copy(row, s.X.Host[token*format.PayloadBytes:][:format.PayloadBytes])

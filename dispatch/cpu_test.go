@@ -23,7 +23,7 @@ func TestASenderPushesEachRankOnlyItsOwnCountsAndRecords(t *testing.T) {
 	ids := make([]byte, 4*12)
 	copy(wire.Slice[int32](ids, 0, 12), []int32{3, 0, 3, 1, 0, -1, -1, -1, -1, 2, 3, 0})
 	s := &exchange.Step{Call: device.Call{
-		Tag: 7, Tokens: 4, Placement: device.Placement{Placement: table},
+		Layout: l, Tag: 7, Tokens: 4, Placement: device.Placement{Placement: table},
 		IDType: dtype.I32, IDs: device.Memory{Host: ids}, Weights: device.Memory{Host: make([]byte, 4*12)},
 	}}
 	o, slots := &onCPU{copies: copies{l}, group: g, records: make([]recordCursor, 2)}, make([]wire.Slot, 12)
@@ -39,7 +39,8 @@ func TestASenderPushesEachRankOnlyItsOwnCountsAndRecords(t *testing.T) {
 		{[]uint32{1, 2}, [][4]wire.Target{{0, to(1, 0), none, to(1, 0)}, {3, to(0, 0), to(1, 1), none}}},
 	} {
 		inbox := g.Peers[rank].TheirInbox
-		header := wire.Header{Records: uint32(len(want.records)), Experts: 2, Tag: 7, Placement: table.Hash}
+		header := wire.Header{Records: uint32(len(want.records)), Experts: 2, Tag: 7, Placement: table.Hash ^ l.Hash}
+		header.HeaderTail = wire.HeaderTail{RowStride: 64, RecordWords: 4, Tokens: 4, Serial: s.RoutesSerial()}
 		require.Equal(t, header, *wire.At[wire.Header](inbox, l.Area[0].Header))
 		require.Equal(t, want.counts, wire.Slice[uint32](inbox, l.Area[0].SentCounts, 2))
 		require.Equal(t, want.records, wire.Slice[[4]wire.Target](inbox, l.Area[0].Records, len(want.records)))

@@ -11,6 +11,7 @@ import (
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/exchange"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // Operation is the dispatch of one group, on its device.
@@ -22,6 +23,17 @@ type Operation interface {
 	// Receive is the receive half. A peer's failure is noted in the step, and is no error here.
 	// If the context ends, Receive may be called again.
 	Receive(context.Context, *exchange.Step) error
+
+	// SendChunk and ReceiveChunk are the halves for one chunk of a call along routes. They move rows only if
+	// that call is a dispatch. The first chunk must be received before the second is sent.
+	SendChunk(*exchange.Step) error
+	ReceiveChunk(context.Context, *exchange.Step) error
+	// Begin is for each area that such a call will use, before its first chunk.
+	Begin(*exchange.Step) error
+	// ReadRoutes returns the head of the routes that a received step has kept. A GPU knows it only if it may wait.
+	ReadRoutes(c *device.Call, wait bool) (head wire.RoutesHead, known bool, err error)
+	// CanWait reports whether the host can wait for a step on the stream, which it cannot during a capture.
+	CanWait(stream uintptr) (bool, error)
 
 	// Extent returns how many experts and contiguous rows a received step's tensors show.
 	Extent(*exchange.Step) (experts, rows int)

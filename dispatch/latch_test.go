@@ -31,7 +31,7 @@ const late, healthy = 1, 2
 func newReceiver(t *testing.T) *receiver {
 	require.NoError(t, sim.Install())
 	l := wire.NewLayout(wire.Shape{Ranks: 3, Experts: 1, TopK: 1, Hidden: 8, MaxTokens: 24, MaxLocal: 1, Areas: 1, Alignment: 1})
-	r := &receiver{Layout: l, t: t, call: device.Call{IDType: dtype.I64}}
+	r := &receiver{Layout: l, t: t, call: device.Call{Layout: l, IDType: dtype.I64, RowCapacity: l.Capacity}}
 	var err error
 	r.device, err = cuda.Open(0, cuda.Config{})
 	require.NoError(t, err)
@@ -40,6 +40,7 @@ func newReceiver(t *testing.T) *receiver {
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, engine.Close()) })
 	r.gpu = engine.(device.GPU)
+	r.call.In, r.call.Origins = r.gpu.Private().From(l.Area[0].In), r.gpu.Private().From(l.Area[0].Sources)
 	r.gpu.StatusBlock().SetTimeout(time.Minute)
 
 	table, err := wire.NewPlacement([][]int{{0}}, 1, 3, 0)
@@ -62,7 +63,7 @@ func (r *receiver) connect(rank int, session uint32) (signal func()) {
 	}))
 
 	area := r.Area[0]
-	*wire.At[wire.Header](memory, area.Header) = wire.Header{Records: uint32(r.MaxTokens), Placement: r.call.Placement.Hash}
+	*wire.At[wire.Header](memory, area.Header) = wire.Header{Records: uint32(r.MaxTokens), Placement: r.call.Placement.Hash ^ r.Hash}
 	*wire.At[uint32](memory, area.SentCounts) = uint32(r.MaxTokens)
 	for token := range r.MaxTokens {
 		*wire.At[[2]wire.Target](memory, r.RecordAt(0, token)) = [2]wire.Target{wire.Target(token), wire.NewTarget(0, token)}

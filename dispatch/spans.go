@@ -17,19 +17,20 @@ func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record in
 	at := &c.Area[area]
 	header := wire.At[wire.Header](p.TheirInbox, at.Header)
 	spans.AddStaged(at.Header, wire.HeaderBytes+4*int(header.Experts))
-	spans.AddStaged(at.Records, 4*int(header.Records)*c.RecordWords)
+	spans.AddStaged(at.Records, 4*int(header.Records)*int(header.RecordWords))
 	c.rows(spans, p, area, record, c.MaxTokens)
 }
 
 // rows adds the rows of the records from the given one on whose tokens are below end. It returns the next record.
 func (c copies) rows(spans *exchange.Spans, p *exchange.Session, area, record, end int) int {
-	stride := c.Dispatched.Stride
-	for records := int(wire.At[wire.Header](p.TheirInbox, c.Area[area].Header).Records); record < records; record++ {
-		token := int(*wire.At[uint32](p.TheirInbox, c.RecordAt(area, record)))
+	at := &c.Area[area]
+	header := wire.At[wire.Header](p.TheirInbox, at.Header)
+	for stride := int(header.RowStride); stride > 0 && record < int(header.Records); record++ {
+		token := int(*wire.At[uint32](p.TheirInbox, at.Records+4*record*int(header.RecordWords)))
 		if token >= end {
 			break
 		}
-		spans.AddRows(c.Area[area].Outbox+token*stride, c.CopyView().Outbox[area]+token*stride, stride)
+		spans.AddRows(at.Outbox+token*stride, c.CopyView().Outbox[area]+token*stride, stride)
 	}
 	return record
 }

@@ -37,39 +37,85 @@ type Batch struct {
 	Tag uint64
 	// Stream is where a GPU enqueues the step's kernels.
 	Stream Stream
+
+	// Format, if set, is this step's. Its rows must be no wider than the group's: a Plain group takes FP8,
+	// but not the reverse.
+	Format *Format
+	// SlabRows, if set, is a smaller slab for this step, in the batched layout. It must be at least the tokens that
+	// this rank receives, or the ranks whose tokens do not fit get channels.ErrMismatch.
+	SlabRows int
+	// LateWeights says that there are no Weights yet, and [Step.BindWeights] will give them. It needs the Exact combine.
+	LateWeights bool
+	// Keep, if set, is the memory in which the step keeps its [Step.Routes], as a [Routing]'s Memory is.
+	// All ranks must give it, or none.
+	Keep Tensor
 }
+
+var errEarlyWeights = errors.New("the local combine sends its weights with the dispatch: give them in the batch")
 
 // accept checks a batch, and makes it the area's call.
 func (g *Group) accept(b *Batch, a *area) (err error) {
-	c, engine := &g.config, g.inner.Engine
-	placement := b.Placement
-	if placement == nil {
-		placement = g.placement
+	c, rows := &g.config, b.Tokens.Dim(0)
+	variant := g.inner.Layout.Variant
+	variant.SlabRows, variant.Keep = b.SlabRows, !b.Keep.isZero()
+	switch err := b.Format.apply(&variant); {
+	case err != nil:
+		return err
+	case c.StreamOnly:
+		return errors.New("the group is StreamOnly, and has no room for a step: use Route and DispatchAlong")
+	case rows < 0 || b.Tokens.dims != 2 && !b.Tokens.isZero():
+		return fmt.Errorf("the batch's Tokens is %v but must be [tokens, %d]", b.Tokens, cmp.Or(variant.OpaqueBytes, c.Hidden))
+	case rows > c.MaxTokens:
+		return fmt.Errorf("batch has %d tokens but MaxTokens is %d: split it, or open the group with more", rows, c.MaxTokens)
+	case b.LateWeights && c.Combine != Exact:
+		return errEarlyWeights
+	case b.LateWeights && !b.Weights.isZero():
+		return errors.New("the batch has both Weights and LateWeights")
 	}
-	rows := b.Tokens.Dim(0)
+	if err := g.checkSlab(b.SlabRows, rows); err != nil {
+		return err
+	}
+	if err := g.vary(a, variant); err != nil {
+		return err
+	}
+	if a.X, a.Scales, err = g.acceptRows(a.Layout, &b.Tokens, &b.Scales, rows); err != nil {
+		return err
+	}
+	if err := g.acceptSlots(b, a, rows); err != nil {
+		return err
+	}
+
+	at := g.at(a)
+	a.In, a.InScales, a.Origins = g.private(at.In), g.private(at.Scales), g.private(at.Sources)
+	if a.Outputs, a.RowCapacity = g.outMemory(a), a.Layout.Capacity; c.Layout == PerToken {
+		a.InExperts, a.InWeights = g.private(at.InExperts), g.private(at.InWeights)
+	}
+	if variant.Keep {
+		return g.acceptRoutesMemory("Keep", &b.Keep, a, c.MaxTokens)
+	}
+	return nil
+}
+
+// acceptSlots takes from a batch all that says where its tokens go.
+func (g *Group) acceptSlots(b *Batch, a *area, rows int) (err error) {
+	c, engine, placement := &g.config, g.inner.Engine, cmp.Or(b.Placement, g.placement)
 	switch {
 	case placement.group != g:
 		return errors.New("the batch's Placement belongs to another group")
-	case rows < 0 || b.Tokens.dims != 2 && !b.Tokens.isZero():
-		return fmt.Errorf("the batch's Tokens is %v but must be [tokens, %d]", b.Tokens, cmp.Or(c.RowBytes, c.Hidden))
-	case rows > c.MaxTokens:
-		return fmt.Errorf("batch has %d tokens but MaxTokens is %d: split it, or open the group with more", rows, c.MaxTokens)
 	case !dtype.Type(b.Experts.dtype).IsID() && (rows > 0 || !b.Experts.isZero()):
 		return fmt.Errorf("the batch's Experts is %v but must be I16, I32, I64 or U32 [%d %d]", b.Experts, rows, c.TopK)
 	}
 
-	call := device.Call{
-		Area: a.Area, Serial: a.Serial + 1, Outputs: g.outMemory(a), Stream: uintptr(b.Stream), Tag: b.Tag, Placement: placement.inner,
-		Tokens: rows, IDType: dtype.Type(b.Experts.dtype),
-	}
-	if call.X, call.Scales, err = g.acceptRows(b, rows); err != nil {
-		return err
-	}
+	call := &a.Call
+	call.Stream, call.Tag, call.Placement = uintptr(b.Stream), b.Tag, placement.inner
+	call.Tokens, call.IDType = rows, dtype.Type(b.Experts.dtype)
 	if call.IDs, err = b.Experts.check(engine, "Experts", b.Experts.dtype, rows, c.TopK); err != nil {
 		return err
 	}
-	if call.Weights, err = b.Weights.check(engine, "Weights", F32, rows, c.TopK); err != nil {
-		return err
+	if !b.LateWeights {
+		if call.Weights, err = b.Weights.check(engine, "Weights", F32, rows, c.TopK); err != nil {
+			return err
+		}
 	}
 	if !b.ValidTokens.isZero() {
 		valid, err := b.ValidTokens.check(engine, "ValidTokens", I32, 1)
@@ -83,28 +129,28 @@ func (g *Group) accept(b *Batch, a *area) (err error) {
 			}
 		}
 	}
-	a.Call, a.rows, a.placement = call, rows, placement
+	a.Serial, a.rows, a.placement, a.lateWeights = a.Serial+1, rows, placement, b.LateWeights
 	return nil
 }
 
-func (g *Group) acceptRows(b *Batch, rows int) (x, scales device.Memory, err error) {
-	c, engine := &g.config, g.inner.Engine
-	if c.Wire != Opaque {
-		if !b.Scales.isZero() {
-			return x, scales, fmt.Errorf("the batch's Scales is for the opaque wire, but Wire is %v", c.Wire)
+func (g *Group) acceptRows(l *wire.Layout, tokens, given *Tensor, rows int) (x, scales device.Memory, err error) {
+	engine := g.inner.Engine
+	if l.Format != wire.Opaque {
+		if !given.isZero() {
+			return x, scales, fmt.Errorf("the batch's Scales is for the opaque wire, but Wire is %v", Wire(l.Format))
 		}
-		x, err = b.Tokens.check(engine, "Tokens", c.Element, rows, c.Hidden)
+		x, err = tokens.check(engine, "Tokens", g.config.Element, rows, l.Hidden)
 		return x, scales, err
 	}
 	rowType, scaleType := U8, U8
-	if b.Tokens.dtype == E4M3 {
+	if tokens.dtype == E4M3 {
 		rowType = E4M3
 	}
-	if size := b.Scales.dtype.Size(); size > 0 && c.ScaleBytes%size == 0 {
-		scaleType = b.Scales.dtype
+	if size := given.dtype.Size(); size > 0 && l.OpaqueScaleBytes%size == 0 {
+		scaleType = given.dtype
 	}
-	if x, err = b.Tokens.check(engine, "Tokens", rowType, rows, c.RowBytes); err == nil {
-		scales, err = b.Scales.check(engine, "Scales", scaleType, rows, c.ScaleBytes/scaleType.Size())
+	if x, err = tokens.check(engine, "Tokens", rowType, rows, l.OpaqueBytes); err == nil {
+		scales, err = given.check(engine, "Scales", scaleType, rows, l.OpaqueScaleBytes/scaleType.Size())
 	}
 	return x, scales, err
 }

@@ -11,28 +11,50 @@ import (
 //
 // This and the step's other tensors are valid from Receive until the step ends, and are the zero Tensor
 // at other times. On a GPU, a step's tensors are at the same addresses whenever the same steps are in flight.
-func (s Step) In() Tensor { return s.view(received, combineSent, (*Group).in) }
+func (s Step) In() Tensor { return s.view(received, combineSent, frame.in) }
 
 // Scales returns the scales of In's rows: F32 with FP8, or I32 if packed. With Opaque they are U8, or
 // I32 if column-major. With Plain there are none. [Tensor.Stride] tells the layout.
-func (s Step) Scales() Tensor { return s.view(received, combineSent, (*Group).scales) }
+func (s Step) Scales() Tensor { return s.view(received, combineSent, frame.scales) }
 
 // Out returns where the experts write their outputs, row for row like In, in the group's Element.
 // Peers read it in place, so it is valid only until the outputs are sent.
-func (s Step) Out() Tensor { return s.view(received, received, (*Group).out) }
+func (s Step) Out() Tensor { return s.view(received, received, frame.out) }
 
-// Counts returns I32 [local experts]: the rows that each has received. On a GPU it has MaxLocalExperts
+// Counts returns I32 [local experts]: the tokens that each has received. On a GPU it has MaxLocalExperts
 // entries whatever the placement, and so do Offsets and the batched tensors; the spare counts are 0.
-func (s Step) Counts() Tensor { return s.view(received, combineSent, (*Group).counts) }
+func (s Step) Counts() Tensor { return s.view(received, combineSent, frame.counts) }
 
 // Offsets returns I32 [local experts + 1]: the row at which each expert starts, then the end of the last.
-func (s Step) Offsets() Tensor { return s.view(received, combineSent, (*Group).offsets) }
+// In the layout PerToken it is [MaxRanks + 1], with the row at which each source starts.
+func (s Step) Offsets() Tensor { return s.view(received, combineSent, frame.offsets) }
 
 // Sources returns I32 with a width of 2: each row's source rank, and its token's position there.
 // Both are -1 for a row that holds nothing.
-func (s Step) Sources() Tensor { return s.view(received, combineSent, (*Group).sources) }
+func (s Step) Sources() Tensor { return s.view(received, combineSent, frame.sources) }
 
-func (s Step) view(first, last stage, of func(*Group, *area) Tensor) Tensor {
+// InExperts returns I32 [rows, TopK] in the layout PerToken: the local expert of each of a row's slots that is
+// on this rank, and -1 for the others and for a row that holds nothing.
+func (s Step) InExperts() Tensor { return s.view(received, combineSent, frame.inExperts) }
+
+// InWeights returns F32 [rows, TopK] in the layout PerToken: the weights of those slots, and 0 for the others.
+func (s Step) InWeights() Tensor { return s.view(received, combineSent, frame.inWeights) }
+
+// Buffers is a step's tensors, each as large as any step could need.
+type Buffers struct{ In, Scales, Counts, Offsets, Sources, InExperts, InWeights, Out Tensor }
+
+// Buffers returns where the step's tensors will be, as soon as it has been sent, for an engine that takes them
+// before it calls Receive. They must be neither read nor written until then.
+func (s Step) Buffers() (b Buffers) {
+	s.view(dispatchSent, combineSent, func(f frame) Tensor {
+		f.experts, f.rows, f.a.shown = f.a.Layout.MaxLocal, f.a.Layout.Capacity, true
+		b = Buffers{f.in(), f.scales(), f.counts(), f.offsets(), f.sources(), f.inExperts(), f.inWeights(), f.out()}
+		return Tensor{}
+	})
+	return b
+}
+
+func (s Step) view(first, last stage, of func(frame) Tensor) Tensor {
 	g := s.group
 	if g == nil {
 		return Tensor{}
@@ -43,7 +65,7 @@ func (s Step) view(first, last stage, of func(*Group, *area) Tensor) Tensor {
 	if !a.holds(s.serial) || a.stage < first || a.stage > last {
 		return Tensor{}
 	}
-	return of(g, a)
+	return of(g.frame(a))
 }
 
 func (g *Group) at(a *area) *wire.Area { return &g.inner.Layout.Area[a.Area] }
@@ -52,19 +74,24 @@ func (g *Group) private(offset int) device.Memory { return g.inner.Engine.Privat
 
 func (g *Group) outMemory(a *area) device.Memory { return g.inner.Engine.Window().From(g.at(a).Out) }
 
-func (g *Group) localExperts(a *area) int {
-	experts, _ := g.dispatch.Extent(a.Step)
-	return experts
+// frame is an area, and how much of it the caller is shown.
+type frame struct {
+	g             *Group
+	a             *area
+	experts, rows int
 }
 
-// rows returns a tensor with an entry for each row of In, whose memory is not yet trimmed.
-func (g *Group) rows(a *area, dtype DType, memory device.Memory, width int) Tensor {
-	l := g.inner.Layout
+func (g *Group) frame(a *area) frame {
 	experts, rows := g.dispatch.Extent(a.Step)
-	if l.Batched {
-		return newTensor(dtype, memory, experts, l.SlabRows, width)
+	return frame{g, a, experts, rows}
+}
+
+// perRow returns a tensor with an entry for each row of In, whose memory is not yet trimmed.
+func (f frame) perRow(dtype DType, memory device.Memory, width int) Tensor {
+	if l := f.a.Layout; l.Batched {
+		return newTensor(dtype, memory, f.experts, l.SlabRows, width)
 	}
-	return newTensor(dtype, memory, rows, width)
+	return newTensor(dtype, memory, f.rows, width)
 }
 
 func trim(t Tensor) Tensor {
@@ -75,23 +102,18 @@ func trim(t Tensor) Tensor {
 	return t
 }
 
-func (g *Group) in(a *area) Tensor {
-	dtype := [...]DType{Plain: g.config.Element, FP8: E4M3, FP8Pow2: E4M3, Opaque: U8}[g.config.Wire]
-	return trim(g.rows(a, dtype, g.private(g.at(a).In), g.inner.Layout.Dispatched.PayloadBytes/dtype.Size()))
+func (f frame) in() Tensor {
+	dtype := f.g.rowType(f.a.Layout)
+	return trim(f.perRow(dtype, f.a.In, f.a.Layout.Dispatched.PayloadBytes/dtype.Size()))
 }
 
-func (g *Group) scales(a *area) Tensor {
-	l, memory := g.inner.Layout, g.private(g.at(a).Scales)
-	dtype := F32
-	switch {
-	case l.Dispatched.ScaleBytes == 0:
+func (f frame) scales() Tensor {
+	l := f.a.Layout
+	if l.Dispatched.ScaleBytes == 0 {
 		return Tensor{}
-	case l.Format == wire.Opaque && l.Scales == wire.ScaleRows:
-		return trim(g.rows(a, U8, memory, l.Dispatched.ScaleBytes))
-	case l.Format == wire.Opaque || l.Scales == wire.ScaleUE8M0:
-		dtype = I32
 	}
-	t := g.rows(a, dtype, memory, l.ScaleWords)
+	dtype, width := scaleType(l)
+	t := f.perRow(dtype, f.a.InScales, width)
 	if l.Scales != wire.ScaleRows {
 		t.strides = [maxDims]int{1, l.ScaleColumnStride / 4}
 		if l.Batched {
@@ -101,16 +123,25 @@ func (g *Group) scales(a *area) Tensor {
 	return trim(t)
 }
 
-func (g *Group) out(a *area) Tensor {
-	return trim(g.rows(a, g.config.Element, g.outMemory(a), g.config.Hidden))
+func (f frame) out() Tensor {
+	return trim(f.perRow(f.g.config.Element, f.g.outMemory(f.a), f.g.config.Hidden))
 }
 
-func (g *Group) counts(a *area) Tensor {
-	return trim(newTensor(I32, g.private(g.at(a).Counts), g.localExperts(a)))
+func (f frame) counts() Tensor {
+	return trim(newTensor(I32, f.g.private(f.g.at(f.a).Counts), f.experts))
 }
 
-func (g *Group) offsets(a *area) Tensor {
-	return trim(newTensor(I32, g.private(g.at(a).Offsets), g.localExperts(a)+1))
+func (f frame) offsets() Tensor {
+	return trim(newTensor(I32, f.g.private(f.g.at(f.a).Offsets), f.a.Layout.OffsetCount(f.experts)))
 }
 
-func (g *Group) sources(a *area) Tensor { return trim(g.rows(a, I32, g.private(g.at(a).Sources), 2)) }
+func (f frame) sources() Tensor   { return trim(f.perRow(I32, f.a.Origins, 2)) }
+func (f frame) inExperts() Tensor { return f.perSlot(I32, f.a.InExperts) }
+func (f frame) inWeights() Tensor { return f.perSlot(F32, f.a.InWeights) }
+
+func (f frame) perSlot(dtype DType, memory device.Memory) Tensor {
+	if !f.a.Layout.PerToken {
+		return Tensor{}
+	}
+	return trim(f.perRow(dtype, memory, f.a.Layout.TopK))
+}

@@ -11,20 +11,6 @@ import (
 	"github.com/epmesh/epmesh/kernels"
 )
 
-// Wire is the form in which tokens travel and reach the experts.
-type Wire uint8
-
-const (
-	// Plain copies each row as it is.
-	Plain = Wire(wire.Plain)
-	// FP8 sends E4M3 codes, with one float32 scale for each 128 channels.
-	FP8 = Wire(wire.FP8)
-	// FP8Pow2 is FP8 with the scales rounded up to powers of two.
-	FP8Pow2 = Wire(wire.FP8Pow2)
-	// Opaque copies rows that the caller has quantised, and their scales, as bytes.
-	Opaque = Wire(wire.Opaque)
-)
-
 // CombineMode is where the outputs are summed.
 type CombineMode uint8
 
@@ -44,19 +30,10 @@ const (
 	Contiguous Layout = iota
 	// Batched is [local experts, MaxRanks × MaxTokens, width], as masked grouped GEMMs read it.
 	Batched
-)
-
-// ScaleLayout is how the scales of received rows are arranged.
-type ScaleLayout uint8
-
-const (
-	// RowMajor keeps each row's scales together.
-	RowMajor = ScaleLayout(wire.ScaleRows)
-	// ColumnMajor swaps the last two dimensions in memory, and pads each column to 16 bytes.
-	ColumnMajor = ScaleLayout(wire.ScaleColumns)
-	// PackedUE8M0 is ColumnMajor with only the exponents, four to an int32, the first in the low byte.
-	// It needs FP8Pow2.
-	PackedUE8M0 = ScaleLayout(wire.ScaleUE8M0)
+	// PerToken is [rows, width] with one row for each token that has a slot here, by source and then position.
+	// [Step.InExperts] and [Step.InWeights] give its slots, and the caller writes their weighted sum to Out.
+	// It needs the Local combine.
+	PerToken
 )
 
 func nameOf(value uint8, names ...string) string {
@@ -66,12 +43,8 @@ func nameOf(value uint8, names ...string) string {
 	return fmt.Sprint(value)
 }
 
-func (w Wire) String() string        { return nameOf(uint8(w), "plain", "fp8", "fp8-pow2", "opaque") }
 func (c CombineMode) String() string { return nameOf(uint8(c), "exact", "local") }
-func (l Layout) String() string      { return nameOf(uint8(l), "contiguous", "batched") }
-func (s ScaleLayout) String() string {
-	return nameOf(uint8(s), "row-major", "column-major", "packed-ue8m0")
-}
+func (l Layout) String() string      { return nameOf(uint8(l), "contiguous", "batched", "per-token") }
 
 // Config holds a group's capacities and formats. All but PreferLocal, Members and Device must be the same
 // on every rank.
@@ -88,7 +61,9 @@ type Config struct {
 	RowBytes, ScaleBytes int
 
 	Combine CombineMode
-	Layout  Layout
+	// CombineWire is how a combine's rows come back: Plain, or as FP8, which halves them and rounds each once more.
+	CombineWire Wire
+	Layout      Layout
 	// Alignment is the multiple of rows at which each expert starts in the contiguous layout: 1 by default.
 	Alignment   int
 	ScaleLayout ScaleLayout
@@ -99,6 +74,9 @@ type Config struct {
 	MaxLocalExperts int
 	// InFlight is how many steps may be open at once: 1, or by default 2. Each has its own buffers.
 	InFlight int
+	// StreamOnly leaves out In and Out, which are most of a group's memory. The group then takes only
+	// [Group.Route] and the calls along routes, and MaxTokens is the tokens in a chunk.
+	StreamOnly bool
 	// PreferLocal sends a token to this rank's own replica of an expert, if it has one. That saves traffic, and
 	// spreads a busy expert's tokens less evenly.
 	PreferLocal bool
@@ -127,50 +105,50 @@ func (c Config) withDefaults() Config {
 	return c
 }
 
-func (c Config) check() error {
-	rowBytes, scaleBytes := [2]int{}, [2]int{}
-	if c.Wire == Opaque {
-		rowBytes, scaleBytes = [2]int{1, 4 * wire.MaxHidden}, [2]int{0, wire.MaxHidden}
-	} else if c.RowBytes != 0 || c.ScaleBytes != 0 {
-		return fmt.Errorf("RowBytes and ScaleBytes are for the opaque wire, but Wire is %v", c.Wire)
-	}
-	for _, field := range []struct {
-		name               string
-		value, least, most int
-	}{
-		{"Experts", c.Experts, 1, wire.MaxExperts},
-		{"TopK", c.TopK, 1, wire.MaxTopK},
-		{"Hidden", c.Hidden, 1, wire.MaxHidden},
-		{"MaxTokens", c.MaxTokens, 1, wire.MaxTokens},
-		{"Wire", int(c.Wire), 0, int(Opaque)},
-		{"RowBytes", c.RowBytes, rowBytes[0], rowBytes[1]},
-		{"ScaleBytes", c.ScaleBytes, scaleBytes[0], scaleBytes[1]},
-		{"Combine", int(c.Combine), 0, int(Local)},
-		{"Layout", int(c.Layout), 0, int(Batched)},
-		{"Alignment", c.Alignment, 1, maxAlignment},
-		{"ScaleLayout", int(c.ScaleLayout), 0, int(PackedUE8M0)},
-		{"MaxLocalExperts", c.MaxLocalExperts, 0, c.Experts},
-		{"InFlight", c.InFlight, 1, wire.MaxAreas},
-		{"Quorum", c.Quorum, 0, wire.MaxRanks},
-		{"the length of Name", len(c.Name), 0, maxName},
-	} {
+func (c Config) format() Format { return Format{c.Wire, c.RowBytes, c.ScaleBytes, c.ScaleLayout} }
+
+// bounded is a number of the caller's, and its limits.
+type bounded struct {
+	name               string
+	value, least, most int
+}
+
+func checkBounds(fields ...bounded) error {
+	for _, field := range fields {
 		if field.value < field.least || field.value > field.most {
 			return fmt.Errorf("%s is %d, outside %d..%d", field.name, field.value, field.least, field.most)
 		}
 	}
+	return nil
+}
+
+func (c Config) check() error {
+	err := checkBounds(
+		bounded{"Experts", c.Experts, 1, wire.MaxExperts},
+		bounded{"TopK", c.TopK, 1, wire.MaxTopK},
+		bounded{"Hidden", c.Hidden, 1, wire.MaxHidden},
+		bounded{"MaxTokens", c.MaxTokens, 1, wire.MaxTokens},
+		bounded{"Combine", int(c.Combine), 0, int(Local)},
+		bounded{"Layout", int(c.Layout), 0, int(PerToken)},
+		bounded{"Alignment", c.Alignment, 1, maxAlignment},
+		bounded{"MaxLocalExperts", c.MaxLocalExperts, 0, c.Experts},
+		bounded{"InFlight", c.InFlight, 1, wire.MaxAreas},
+		bounded{"Quorum", c.Quorum, 0, wire.MaxRanks},
+		bounded{"the length of Name", len(c.Name), 0, maxName},
+	)
 	switch {
+	case err != nil:
+		return err
 	case c.Element != BF16 && c.Element != F16:
 		return fmt.Errorf("the config's Element is %v but must be BF16 or F16", c.Element)
-	case c.Layout == Batched && c.Alignment != 1:
-		return fmt.Errorf("the config's Alignment is %d but the batched layout has none", c.Alignment)
-	case c.ScaleLayout == PackedUE8M0 && c.Wire != FP8Pow2:
-		return fmt.Errorf("the config's ScaleLayout is %v, which needs Wire %v, not %v", c.ScaleLayout, FP8Pow2, c.Wire)
-	case c.ScaleLayout == ColumnMajor && c.Wire == Plain:
-		return fmt.Errorf("the config's ScaleLayout is %v but Wire %v has no scales", c.ScaleLayout, c.Wire)
-	case c.ScaleLayout == ColumnMajor && c.ScaleBytes%4 != 0:
-		return fmt.Errorf("ScaleBytes is %d but %v scales move in fours", c.ScaleBytes, c.ScaleLayout)
+	case c.CombineWire > FP8:
+		return fmt.Errorf("the config's CombineWire is %v but must be %v or %v", c.CombineWire, Plain, FP8)
+	case c.Layout != Contiguous && c.Alignment != 1:
+		return fmt.Errorf("the config's Alignment is %d but the %v layout has none", c.Alignment, c.Layout)
+	case c.Layout == PerToken && c.Combine != Local:
+		return fmt.Errorf("the config's Layout is %v, which needs Combine %v, not %v", c.Layout, Local, c.Combine)
 	}
-	return nil
+	return c.format().check("config")
 }
 
 // layOut checks a config with its defaults, for a mesh of the given capacity that starts with members ranks.
@@ -189,6 +167,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 		Format: wire.Format(c.Wire), OpaqueBytes: c.RowBytes, OpaqueScaleBytes: c.ScaleBytes,
 		F16: c.Element == F16, Local: c.Combine == Local, PreferLocal: c.PreferLocal,
 		Batched: c.Layout == Batched, Alignment: c.Alignment, Scales: wire.ScaleOrder(c.ScaleLayout),
+		PerToken: c.Layout == PerToken, ReturnFP8: c.CombineWire == FP8, StreamOnly: c.StreamOnly,
 	})
 	switch rows := max(l.Capacity, maxRanks*c.MaxTokens*c.TopK); {
 	case members < c.Quorum:
@@ -213,6 +192,7 @@ func (c Config) settings() []link.Setting {
 		{"Element", c.Element}, {"Wire", c.Wire}, {"RowBytes", c.RowBytes}, {"ScaleBytes", c.ScaleBytes},
 		{"Combine", c.Combine}, {"Layout", c.Layout}, {"Alignment", c.Alignment}, {"ScaleLayout", c.ScaleLayout},
 		{"MaxLocalExperts", c.MaxLocalExperts}, {"InFlight", c.InFlight}, {"Quorum", c.Quorum},
+		{"CombineWire", c.CombineWire}, {"StreamOnly", c.StreamOnly},
 	} {
 		list = append(list, link.Setting{Name: s.name, Value: fmt.Sprint(s.value)})
 	}
@@ -223,7 +203,7 @@ func (c Config) settings() []link.Setting {
 // touches them, unless a GPU or a NIC pins them.
 type Size struct {
 	// Window holds what peers read, Out included, and a small inbox for each. It is registered with the transport,
-	// and a GPU with device windows has it a second time.
+	// and a GPU with device windows has it on the host too only once a peer must read it there.
 	Window int
 	// Inbox is registered once for each peer whose window cannot be mapped.
 	Inbox int

@@ -62,5 +62,5 @@ func ExampleSizeOf() {
 		log.Fatal(err)
 	}
 	fmt.Println("window:", size.Window>>20, "MiB; each inbox:", size.Inbox>>20, "MiB")
-	// Output: window: 225 MiB; each inbox: 29 MiB
+	// Output: window: 226 MiB; each inbox: 29 MiB
 }

@@ -83,12 +83,13 @@ func (g *Group) startingRanks() ([]int, error) {
 }
 
 func (g *Group) allocate(layout *wire.Layout) (err error) {
-	need := layout.WindowBytes + layout.PoolBytes
+	need := layout.PoolBytes
 	if g.config.Device == nil {
 		g.config.Device = cpu.Device{}
 	}
-	if _, onHost := g.config.Device.(cpu.Device); onHost {
-		need += layout.PrivateBytes
+	switch g.config.Device.(type) {
+	case cpu.Device, *cpu.Device: // a GPU's host window is checked if it is ever needed
+		need += layout.WindowBytes + layout.PrivateBytes
 	}
 	for _, peer := range g.mesh.Peers() {
 		if !peer.Link.Maps() {
@@ -112,7 +113,7 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	g.inner.Start(g.dispatch, g.combine)
 	g.open, g.areas = true, make([]area, layout.Areas)
 	for i := range g.areas {
-		g.areas[i].Step = g.inner.NewStep(i)
+		g.areas[i].Step, g.areas[i].varied = g.inner.NewStep(i), new(wire.Layout)
 	}
 	return nil
 }
@@ -120,8 +121,8 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 // Close ends any wait in progress, lets what has been sent leave, and frees the group's memory. Any goroutine
 // may call it, and calling it again does nothing.
 //
-// A step that has received its rows keeps its tensors, since the experts may be at work on them. The step's next
-// call returns channels.ErrClosed and ends it, and the memory is freed then.
+// A step that has received its rows, or given out its Buffers, keeps its tensors, since the experts may be at work
+// on them. The step's next call returns channels.ErrClosed and ends it, and the memory is freed then.
 //
 // On a GPU, Close waits for the work that is on the device, but no kernel of the group's waits for a peer for
 // more than a tenth of a second. Synchronise and call Status first to know that a step was whole.
@@ -151,7 +152,7 @@ func (g *Group) Close() error {
 
 // showsTensors reports whether the caller may be using a step's tensors.
 func (g *Group) showsTensors() bool {
-	return slices.ContainsFunc(g.areas, func(a area) bool { return a.stage >= received })
+	return slices.ContainsFunc(g.areas, func(a area) bool { return a.stage >= received || a.shown })
 }
 
 // endClosed ends a step of a closed group, and frees the memory after the last.

@@ -56,6 +56,25 @@ func (g *Group) Activate(ctx context.Context, ranks ...int) error {
 	return partial(faults, nil)
 }
 
+// WriteActive writes 1 for each active rank and 0 for the others to an I32 [MaxRanks]. A GPU does it in the
+// stream's order, so it shows the ranks that the steps before it have found gone, and it can be captured.
+func (g *Group) WriteActive(to Tensor, stream Stream) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.open {
+		return errClosed
+	}
+	ranks := g.inner.Layout.Ranks
+	memory, err := to.check(g.inner.Engine, "the tensor of active ranks", I32, ranks)
+	if err == nil && g.owns(extent{memory.Start(), 4 * ranks}) {
+		err = errors.New("the tensor of active ranks overlaps memory of the group's: use a buffer of your own")
+	}
+	if err != nil {
+		return badInput(err)
+	}
+	return wrap(g.inner.WriteActive(memory, uintptr(stream)))
+}
+
 // Mask stops waiting for ranks and sending to them, until they are activated again. It is local and
 // immediate, so to drain a rank without failing its last step, pass a [Group.Barrier] first.
 func (g *Group) Mask(ranks ...int) error {

@@ -23,9 +23,14 @@ func (g *Group) window() extent {
 	return extent{g.inner.Engine.Window().Start(), g.inner.Layout.WindowBytes}
 }
 
+// owns reports whether any of an extent lies in the group's memory.
+func (g *Group) owns(e extent) bool {
+	return e.overlaps(g.window()) || e.overlaps(extent{g.inner.Engine.Private().Start(), g.inner.Layout.PrivateBytes})
+}
+
 // acceptOutputs checks a tensor of the experts' outputs, and makes it the step's.
 func (g *Group) acceptOutputs(a *area, outputs *Tensor) error {
-	out := g.out(a)
+	out := g.frame(a).out()
 	memory, err := outputs.check(g.inner.Engine, "outputs", out.dtype, out.shape[:out.dims]...)
 	if err != nil {
 		return err
@@ -57,14 +62,16 @@ func (g *Group) acceptResult(a *area, y, addend *Tensor) (err error) {
 	switch {
 	case result.overlaps(g.window()):
 		return errors.New("y overlaps the group's window, which holds Out and which peers read: use a buffer of your own")
-	case result.overlaps(extent{engine.Private().Start(), g.inner.Layout.PrivateBytes}):
+	case g.owns(result):
 		return errors.New("y overlaps the group's memory for In and its kin: use a buffer of your own")
 	case term.overlaps(g.window()):
 		return errors.New("addend overlaps the group's window, which holds Out and which peers read: use a buffer of your own")
 	case term.straddles(result):
 		return errors.New("addend overlaps y without being y: give the same tensor, or one apart from it")
-	case bound && result.overlaps(extent{a.Outputs.Start(), g.out(a).ByteSize()}):
+	case bound && result.overlaps(extent{a.Outputs.Start(), g.frame(a).out().ByteSize()}):
 		return errors.New("y overlaps the outputs that BindOut was given: use another buffer, or call SendCombine first")
+	case result.overlaps(a.routes.extent()) || result.overlaps(extent{a.LateWeights.Start(), 4 * a.rows * c.TopK}):
+		return errors.New("y overlaps the step's Keep or its bound weights, which the combine reads: use another buffer")
 	}
 	a.Y, a.Addend = to, added
 	return nil

@@ -1,34 +1,6 @@
 package ep
 
-import (
-	"context"
-
-	"github.com/epmesh/epmesh/internal/device"
-	"github.com/epmesh/epmesh/internal/exchange"
-)
-
-type stage uint8
-
-const (
-	free stage = iota
-	dispatchSent
-	received
-	combineSent
-)
-
-// area is the state of one step in flight.
-type area struct {
-	*exchange.Step
-	stage     stage
-	rows      int // of the batch, valid or not
-	placement *Placement
-}
-
-// end frees the area, and lets go of the caller's memory.
-func (a *area) end() { a.stage, a.Call = free, device.Call{Area: a.Area, Serial: a.Serial} }
-
-// holds reports whether the step is the one that is open in the area.
-func (a *area) holds(serial uint64) bool { return a.Serial == serial && a.stage != free }
+import "context"
 
 // Step is one dispatch and its combine. It ends in Combine, CombineAdd, Abandon or Discard,
 // and any call on it after that is an error.
@@ -64,29 +36,21 @@ func (g *Group) SendDispatch(batch Batch) (Step, error) {
 	return step, err
 }
 
-// sendDispatch takes the lowest free area, so that a captured step always has the same In and Out.
 func (g *Group) sendDispatch(batch *Batch) (Step, error) {
-	if !g.open {
-		return Step{}, errClosed
+	a, err := g.freeArea()
+	if err != nil {
+		return Step{}, err
 	}
-	if err := g.inner.CheckQuorum(); err != nil {
+	if err := g.accept(batch, a); err != nil {
+		a.end()
+		return Step{}, badInput(err)
+	}
+	if err := g.dispatch.Send(a.Step); err != nil {
+		a.end()
 		return Step{}, wrap(err)
 	}
-	for i := range g.areas {
-		a := &g.areas[i]
-		if a.stage != free {
-			continue
-		}
-		if err := g.accept(batch, a); err != nil {
-			return Step{}, badInput(err)
-		}
-		if err := g.dispatch.Send(a.Step); err != nil {
-			return Step{}, wrap(err)
-		}
-		a.stage = dispatchSent
-		return Step{group: g, area: i, serial: a.Serial, stream: batch.Stream}, nil
-	}
-	return Step{}, outOfOrder("%d steps are in flight and InFlight is %d: combine or abandon one first", len(g.areas), len(g.areas))
+	a.stage = dispatchSent
+	return Step{group: g, area: a.Area, serial: a.Serial, stream: batch.Stream}, nil
 }
 
 func (g *Group) receive(ctx context.Context, a *area) error {
@@ -202,6 +166,26 @@ func (s Step) BindOut(outputs Tensor) error {
 	return nil
 }
 
+// BindWeights gives the weights of a batch that had LateWeights, or replaces those that it had, in the Exact
+// combine. They are F32 [tokens, TopK], and Combine reads them.
+func (s Step) BindWeights(weights Tensor) error {
+	a, err := s.lock("BindWeights", dispatchSent, combineSent)
+	if err != nil {
+		return err
+	}
+	g := s.group
+	defer g.mu.Unlock()
+	if g.config.Combine != Exact {
+		return badInput(errEarlyWeights)
+	}
+	memory, err := weights.check(g.inner.Engine, "weights", F32, a.rows, g.config.TopK)
+	if err != nil {
+		return badInput(err)
+	}
+	a.LateWeights, a.lateWeights = memory, false
+	return nil
+}
+
 // SendCombine is the half of Combine that waits for nobody. After it, Out must not be written,
 // and Combine does only the other half.
 func (s Step) SendCombine() error {
@@ -238,6 +222,9 @@ func (s Step) combine(ctx context.Context, y, addend *Tensor) error {
 	defer g.mu.Unlock()
 	if a.Abandon {
 		return outOfOrder("Combine was called on a step that is being abandoned")
+	}
+	if a.lateWeights && a.rows > 0 {
+		return outOfOrder("Combine was called before BindWeights, and the batch had LateWeights")
 	}
 	if err := g.acceptResult(a, y, addend); err != nil {
 		return badInput(err)

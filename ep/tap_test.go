@@ -58,7 +58,7 @@ func (c tappedConn) Write(p []byte) (int, error) { return c.Conn.Write(c.tap.edi
 type glassCPU struct {
 	cpu.Device
 	device.Setup
-	mapped [][]byte // of its peers, in order: a window, then its inboxes
+	mapped [][]byte // of its peers, in order: the inboxes of each, then the windows
 	before func(half)
 	y      ep.Tensor // sums into this are the combine's receive half
 }
@@ -124,4 +124,4 @@ func (l glassLink) Map(descriptor []byte) (link.Mapping, error) {
 }
 
 // theirInbox returns the inbox that the one peer has for this rank, in their first session.
-func (g *glassCPU) theirInbox() []byte { return g.mapped[1] }
+func (g *glassCPU) theirInbox() []byte { return g.mapped[0] }

@@ -45,25 +45,54 @@ type Call struct {
 	Stream    uintptr
 	Tag       uint64
 	Placement Placement
+	Layout    *wire.Layout // the group's, or a variant of it
 
 	Tokens                  int
 	ValidTokens             uintptr // on a GPU: an int32 that lowers Tokens, or 0
 	X, Scales, IDs, Weights Memory
 	IDType                  dtype.Type
 
+	// Where the rows go: to the group's memory in a step, and to the caller's along routes. Origins is the
+	// tensor Sources. The last three may be none.
+	In, InScales, Origins, InExperts, InWeights Memory
+
 	// Outputs is where the experts' outputs are: Out, or a buffer of the caller's.
 	Outputs Memory
 	// OutputsStay says that they last until the step ends, so this rank's own need no copy in Out.
 	OutputsStay bool
 	Addend, Y   Memory
+	LateWeights Memory // that replace the dispatch's in an exact combine
 	Abandon     bool
+
+	// Routes is where a step keeps its routes, or those that a chunk goes along. In a chunk, Tokens is a bound, and
+	// the tensors with a row for each token start at the chunk's first.
+	Routes                      Memory
+	Chunk                       int
+	RowCapacity                 int // of In or Outputs
+	Unweighted                  bool
+	RowGradients, SlotGradients Memory
+}
+
+// FirstToken is the position of a chunk's first token in its batch. It is 0 in a step.
+func (c *Call) FirstToken() int { return c.Chunk * c.Layout.MostRecords }
+
+// OwnInPlace reports whether the combine reads this rank's own outputs where the caller has them.
+func (c *Call) OwnInPlace() bool { return c.OutputsStay && c.Layout.Direct() }
+
+// Slots returns the Slots of a step's tokens: in its routes if it keeps them, and otherwise in the private memory.
+func (c *Call) Slots(private Memory) Memory {
+	if c.Layout.Variant.Keep {
+		return c.Routes.From(c.Layout.Routes.Slots)
+	}
+	return private.From(c.Layout.Area[c.Area].Slots)
 }
 
 // Setup is what a device is given for a new group.
 type Setup struct {
 	Layout *wire.Layout
 	Rank   int
-	Window []byte // in host memory
+	// HostWindow returns the window in host memory, which the first call allocates.
+	HostWindow func() ([]byte, error)
 	// Discard ends a step that was started in a capture that failed. No lock is held when it is called.
 	Discard func(area int, serial uint64)
 }
@@ -120,3 +149,8 @@ func BadCount(count int32, rows int) error {
 
 // Key is what a function outside internal/ asks for if only this module may call it.
 type Key struct{ _ struct{} }
+
+// BadRows is the error for a tensor with fewer rows than the routes have.
+func BadRows(have, need int) error {
+	return mesh.Explain(mesh.ErrBadInput, "the routes have %d rows on this rank but its tensors have %d", need, have)
+}

@@ -19,6 +19,8 @@ type GPU interface {
 	// Begin orders a new step's stream after the area's last step, and End is for after its last launch.
 	Begin(*Call) error
 	End(*Call) error
+	// Capturing reports whether a step that began on the stream now would be captured.
+	Capturing(stream uintptr) (bool, error)
 	// Captured reports whether the area's step began in a capture.
 	Captured(area int) bool
 
@@ -45,6 +47,8 @@ type GPU interface {
 	Progress() (Progress, error)
 	SetProgress(Progress) error
 
+	// Read copies device memory to the host after a stream's work, and waits for that.
+	Read(to []byte, from, stream uintptr) error
 	// Waited returns the time that kernels have waited for each rank. Any goroutine may call it.
 	Waited() ([]time.Duration, error)
 	// Finish waits for everything that has been enqueued on the device.
@@ -96,6 +100,7 @@ const (
 	FaultPlacement
 	FaultCorrupt
 	FaultRevoked
+	FaultOverflow
 )
 
 // Fault is what the kernels have to report about one rank.

@@ -5,7 +5,7 @@ import "github.com/epmesh/epmesh/internal/wire"
 // Kernel names one of a GPU's kernels.
 type Kernel int
 
-// The kernels. Each half has one, and the rest are for when a waiting kernel must be one block, and for SetOut.
+// The kernels. A step has one for each half, unless a waiting kernel must be one block.
 const (
 	DispatchSend    Kernel = iota
 	DispatchReceive        // DispatchPlan in every block, then DispatchScatter
@@ -14,6 +14,13 @@ const (
 	CombineCopy
 	CombineSend
 	CombineReceive
+	CombineSendFP8
+	CombineReceiveFP8
+	AlongSend // the dispatch of a chunk: these three
+	AlongAdmit
+	AlongScatter
+	AlongFinish // after a chunk's combine, for lost tokens or gradients
+	WriteActive
 	KernelCount
 )
 
@@ -74,6 +81,9 @@ func (g *Geometry) Spread(kernel Kernel, pieces, leastThreads int) Grid {
 	threads := max(largest.Threads, wire.RoundUp(leastThreads, WarpThreads))
 	return Grid{max(1, min(largest.Blocks*largest.Threads/threads, wire.DivideUp(pieces*WarpThreads, threads))), threads}
 }
+
+// OneBlock returns a grid with a thread for each rank.
+func OneBlock(ranks int) Grid { return Grid{1, wire.RoundUp(ranks, WarpThreads)} }
 
 // hostInboxBlocks bounds a grid of which every block polls host memory. The bus limits such a step anyway.
 const hostInboxBlocks = 24

@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // backend is what differs between a group whose steps run on the calling goroutine and one whose kernels
@@ -34,6 +35,7 @@ type backend interface {
 	// release hands the channels to their background thread.
 	release()
 
+	writeActive(to device.Memory, stream uintptr) error
 	status() (report *Report, refusal error)
 	// forgetFaults drops what kernels have said of ranks.
 	forgetFaults()
@@ -50,7 +52,7 @@ type cpuBackend struct{ g *Group }
 func newCPUBackend(g *Group) cpuBackend {
 	l := g.Layout
 	inbox := g.Engine.Private().Host[l.OwnInbox:][:l.InboxBytes]
-	g.Peers[g.Rank] = Peer{Active: true, Inbox: inbox, TheirInbox: inbox, Rows: g.region.Bytes(), View: l.WindowView(g.Rank)}
+	g.Peers[g.Rank] = Peer{Active: true, Inbox: inbox, TheirInbox: inbox, Rows: g.region.Bytes(), View: l.WindowView(g.Rank, g.Rank)}
 	return cpuBackend{g}
 }
 
@@ -75,6 +77,16 @@ func (b cpuBackend) steps() (uint64, error) { return b.g.steps.Load(), nil }
 
 func (b cpuBackend) waited() ([]time.Duration, error) {
 	return make([]time.Duration, b.g.Layout.Ranks), nil
+}
+
+func (b cpuBackend) writeActive(to device.Memory, _ uintptr) error {
+	active := wire.Slice[int32](to.Host, 0, len(b.g.Peers))
+	for rank := range active {
+		if active[rank] = 0; b.g.Peers[rank].Active {
+			active[rank] = 1
+		}
+	}
+	return nil
 }
 
 func (b cpuBackend) progress() (device.Progress, error) {

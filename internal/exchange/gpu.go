@@ -16,6 +16,7 @@ type gpuBackend struct {
 	proxy   *proxy // nil if there can be no peer
 	inboxes pool[device.Shared]
 	window  link.Region // the device window, once a transport sends from it
+	call    device.Call // of writeActive
 }
 
 func newGPUBackend(g *Group, gpu device.GPU) *gpuBackend {
@@ -95,18 +96,22 @@ func (b *gpuBackend) install(h *handshake) (err error) {
 	peer := device.Peer{Session: p.id, View: p.View, Sent: p.Sent(), SameGPU: h.sameGPU, HostInbox: !h.imported}
 
 	// What the peer writes and reads here.
+	direct := false
 	switch {
 	case h.imported:
 		peer.Inbox, p.way = h.deviceInbox.memory.Address()+uintptr(h.deviceInbox.offset), "device"
 	case p.Sent():
-		peer.Inbox, p.source = pin(p.Inbox, 0), b.sourceFor(p)
+		peer.Inbox, direct = pin(p.Inbox, 0), b.sendsDirect(p)
 	default:
 		peer.Inbox = pin(h.inbox.memory.Bytes(), h.inbox.offset)
 	}
-	if peer.ReadsHost = !h.imported && p.source == b.g.region; p.source != b.g.region {
-		p.way += "-direct"
+	if peer.ReadsHost = !h.imported && !direct; direct {
+		p.way, p.source = p.way+"-direct", b.window
 	} else if peer.ReadsHost && b.gpu.Share() != nil {
-		p.way += "-staged"
+		if _, err := b.g.hostWindow(); err != nil {
+			return err
+		}
+		p.way, p.source = p.way+"-staged", b.g.region
 	}
 
 	// What we read and write there.
@@ -124,22 +129,22 @@ func (b *gpuBackend) install(h *handshake) (err error) {
 	return b.gpu.SetPeer(p.Rank, peer)
 }
 
-// sourceFor returns the device window if the link can send from there, and else the host window.
-func (b *gpuBackend) sourceFor(p *Session) link.Region {
+// sendsDirect reports whether the link can send from the device window, which it then has registered.
+func (b *gpuBackend) sendsDirect(p *Session) bool {
 	g := b.g
 	sender, ok := p.peer.Link.(link.GPUSender)
 	if !ok || b.gpu.Share() == nil || !sender.SendsFromGPU() {
-		return g.region
+		return false
 	}
 	if b.window == nil {
 		region, err := sender.RegisterGPU(b.gpu, b.gpu.Window().Address, g.Layout.WindowBytes)
 		if err != nil {
 			g.mesh.Logger().Warn("rows are staged through host memory", "peer", p.Rank, "why", err)
-			return g.region
+			return false
 		}
 		b.window = region
 	}
-	return b.window
+	return true
 }
 
 func (b *gpuBackend) mask(p *Session) (err error) {
@@ -176,6 +181,8 @@ func (b *gpuBackend) status() (report *Report, refusal error) {
 			why = PlacementError(rank, g.Rank)
 		case fault.Kind == device.FaultCorrupt:
 			why = CorruptError(rank)
+		case fault.Kind == device.FaultOverflow:
+			why = OverflowError(rank, g.Rank)
 		case fault.Kind == device.FaultRevoked:
 			why = revokedError(rank)
 		case fault.Kind == device.FaultGone || fault.Lost:
@@ -187,6 +194,12 @@ func (b *gpuBackend) status() (report *Report, refusal error) {
 		faults = append(faults, mesh.Fault{Rank: rank, Err: why})
 	}
 	return g.report(faults, tokens), status.TakeRefusal()
+}
+
+func (b *gpuBackend) writeActive(to device.Memory, stream uintptr) error {
+	l := b.g.Layout
+	b.call = device.Call{Layout: l, Stream: stream, Y: to}
+	return b.gpu.Launch(&b.call, device.Launch{Kernel: device.WriteActive, Grid: device.OneBlock(l.Ranks)})
 }
 
 func (b *gpuBackend) forgetFaults() {

@@ -64,7 +64,7 @@ type Group struct {
 	mesh    *mesh.Mesh
 	driver  link.Driver
 	leave   func()
-	region  link.Region
+	region  link.Region // the host window, or nil until something needs it
 
 	inboxes   pool[link.Region]
 	members   *members
@@ -83,6 +83,7 @@ type Group struct {
 
 	steps      atomic.Uint64 // on a GPU the device counts instead
 	failedStep uint64
+	alongStep  uint64 // the number of the latest call along routes
 	unreported mesh.Faults
 	counters   []counters
 	fence      atomic.Uint32
@@ -118,12 +119,9 @@ func Open(on *mesh.Mesh, config Config) (g *Group, err error) {
 
 func (g *Group) allocate() (err error) {
 	l := g.Layout
-	if g.region, err = g.driver.Alloc(l.WindowBytes); err != nil {
-		return fmt.Errorf("allocating a window of %s: %w", hostmem.Size(l.WindowBytes), err)
-	}
-	setup := device.Setup{Layout: l, Rank: g.Rank, Window: g.region.Bytes(), Discard: g.config.Discard}
+	setup := device.Setup{Layout: l, Rank: g.Rank, HostWindow: g.hostWindow, Discard: g.config.Discard}
 	if g.Engine, err = g.config.NewEngine(setup); err != nil {
-		g.region.Close()
+		g.freeHostWindow()
 		return err
 	}
 	g.inboxes.layout, g.inboxes.alloc = l, g.driver.Alloc
@@ -136,6 +134,33 @@ func (g *Group) allocate() (err error) {
 		g.backend = newCPUBackend(g)
 	}
 	return nil
+}
+
+// hostWindow allocates the window in host memory when it is first needed. A GPU whose peers all read its device
+// window never does.
+func (g *Group) hostWindow() ([]byte, error) {
+	if bytes := g.Layout.WindowBytes; g.region == nil {
+		if err := hostmem.Check(bytes); err != nil {
+			return nil, mesh.Explain(mesh.ErrBadInput, "the window %v: lower MaxTokens or InFlight", err)
+		}
+		region, err := g.driver.Alloc(bytes)
+		if err != nil {
+			return nil, fmt.Errorf("allocating a window of %s: %w", hostmem.Size(bytes), err)
+		}
+		g.region = region
+	}
+	return g.region.Bytes(), nil
+}
+
+func (g *Group) freeHostWindow() {
+	if g.region != nil {
+		g.region.Close()
+	}
+}
+
+// WriteActive sets an int32 for each rank to 1 if it is active and else to 0, in the order of a GPU's stream.
+func (g *Group) WriteActive(to device.Memory, stream uintptr) error {
+	return g.backend.writeActive(to, stream)
 }
 
 // Start gives the group its operations, and on a GPU starts the proxy.
@@ -183,7 +208,7 @@ func (g *Group) Close() error {
 
 // Free releases the memory that a step's tensors are in. It comes after Close, and may come after the mesh's.
 func (g *Group) Free() error {
-	defer g.region.Close()
+	defer g.freeHostWindow()
 	return g.Engine.Close()
 }
 
@@ -198,6 +223,9 @@ func (g *Group) refresh() {
 		}
 	}
 }
+
+// Sends reports whether any active peer of a group on a CPU is sent copies.
+func (g *Group) Sends() bool { return g.sends }
 
 // Live returns the active peers of a group on a CPU. The list is valid until the next wait.
 func (g *Group) Live() []*Session { return g.live }

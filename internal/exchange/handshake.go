@@ -12,7 +12,7 @@ import (
 
 // greeting is what two ranks tell each other of their memory, in three rounds.
 type greeting struct {
-	// The offer: the settings, and how to map our window and the inbox for this session.
+	// The offer: the settings, and how to map the inbox for this session, and a device window.
 	Refusal      string         `json:",omitempty"` // why there is no offer
 	Settings     []link.Setting `json:",omitempty"`
 	MaxLocal     int            `json:",omitempty"`
@@ -22,13 +22,15 @@ type greeting struct {
 	// The answer: whether the host memory was mapped, and the device memory imported.
 	Maps, Imports bool `json:",omitempty"`
 
-	// Unless both have mapped: an inbox to send copies to.
-	Inbox []byte `json:",omitempty"`
+	// Last: our host window if the peer is to read that, or unless both have mapped, an inbox to send copies to.
+	Window []byte `json:",omitempty"`
+	Inbox  []byte `json:",omitempty"`
 }
 
 type memoryOffer struct {
-	Window, Inboxes []byte
-	InboxAt         int
+	Window  []byte `json:",omitempty"`
+	Inboxes []byte
+	InboxAt int
 }
 
 // handshake sets up the memory of one session. Each of its stages takes the peer's greeting from the stage
@@ -51,7 +53,7 @@ type handshake struct {
 }
 
 func (g *Group) newHandshake(peer *mesh.Peer) *handshake {
-	p := &Session{Rank: peer.Rank, g: g, peer: peer, source: g.region}
+	p := &Session{Rank: peer.Rank, g: g, peer: peer}
 	return &handshake{g: g, peer: peer, session: p}
 }
 
@@ -63,7 +65,7 @@ func (h *handshake) offer() (offer greeting, err error) {
 	h.session.hold(h.inbox)
 	offer = greeting{
 		Settings: g.config.Settings, MaxLocal: g.Layout.MaxLocal,
-		Host: memoryOffer{g.region.Descriptor(), h.inbox.memory.Descriptor(), h.inbox.offset},
+		Host: memoryOffer{Inboxes: h.inbox.memory.Descriptor(), InboxAt: h.inbox.offset},
 	}
 	err = g.backend.offer(h, &offer)
 	return offer, err
@@ -80,13 +82,10 @@ func (h *handshake) answer(offer greeting) (answer greeting, err error) {
 		return answer, CorruptError(p.Rank)
 	}
 	h.theirLayout, h.theirInboxAt = l.WithMaxLocal(offer.MaxLocal), offer.Host.InboxAt
-	if p.Rows, err = h.mapTheirs(offer.Host.Window, h.theirLayout.WindowBytes); err != nil {
-		return answer, err
-	}
 	if h.theirInboxes, err = h.mapTheirs(offer.Host.Inboxes, l.PoolBytes); err != nil {
 		return answer, err
 	}
-	h.maps = p.Rows != nil && h.theirInboxes != nil
+	h.maps = h.theirInboxes != nil
 	answer.Maps = h.maps
 	g.backend.reach(h, &offer, &answer)
 	return answer, nil
@@ -120,8 +119,14 @@ func (h *handshake) settle(answer greeting) (greeting, error) {
 	offered := h.inbox.memory.Bytes()[h.inbox.offset:][:l.InboxBytes]
 	if h.maps {
 		p.Inbox, p.TheirInbox = offered, h.theirInboxes[h.theirInboxAt:][:l.InboxBytes]
-		p.View, p.way = h.theirLayout.WindowView(g.Rank), h.peer.Link.Way()
-		return greeting{}, nil
+		p.View, p.way = h.theirLayout.WindowView(p.Rank, g.Rank), h.peer.Link.Way()
+		if h.imported {
+			return greeting{}, nil
+		}
+		if _, err := g.hostWindow(); err != nil {
+			return greeting{}, err
+		}
+		return greeting{Window: g.region.Descriptor()}, nil
 	}
 
 	region, err := g.driver.Alloc(l.CopyInboxBytes)
@@ -136,17 +141,32 @@ func (h *handshake) settle(answer greeting) (greeting, error) {
 	p.hold(gate)
 	p.Inbox, p.TheirInbox, p.Rows, p.staging = region.Bytes(), offered, region.Bytes(), h.inbox
 	p.View, p.way = *l.CopyView(), h.peer.Link.CopyWay()
+	p.View.RecordRows = h.theirLayout.RecordRows()
 	return greeting{Inbox: gate.Descriptor()}, nil
+}
+
+// reachRows opens the sender, or maps the peer's host window unless we read its device window.
+func (h *handshake) reachRows(last greeting) (err error) {
+	switch p := h.session; {
+	case !h.maps:
+		if p.sender, err = h.peer.Link.OpenSender(last.Inbox); err != nil {
+			return h.explain("inbox on", err)
+		}
+		p.hold(p.sender)
+		p.source = h.g.region
+	case h.deviceWindow == 0:
+		if p.Rows, err = h.mapTheirs(last.Window, h.theirLayout.WindowBytes); err == nil && p.Rows == nil {
+			err = h.explain("window of", errors.New("its inbox can be mapped but its window cannot"))
+		}
+	}
+	return err
 }
 
 // install makes the new session the rank's, in place of any other.
 func (h *handshake) install(last greeting) (err error) {
 	g, p := h.g, h.session
-	if !h.maps {
-		if p.sender, err = h.peer.Link.OpenSender(last.Inbox); err != nil {
-			return h.explain("inbox on", err)
-		}
-		p.hold(p.sender)
+	if err := h.reachRows(last); err != nil {
+		return err
 	}
 	p.theirs, p.ours = wire.At[wire.Line](p.Inbox, 0), wire.At[wire.Line](p.TheirInbox, 0)
 	for word := range p.sent {

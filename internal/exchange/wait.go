@@ -47,6 +47,10 @@ func (p *Session) look(word int) arrival {
 // that fail. It calls settle once for each. If the context ends, it may be called again.
 func (g *Group) await(ctx context.Context, word int, settle func(*Session, arrival)) error {
 	g.pending = append(g.pending[:0], g.live...)
+	return g.awaitPending(ctx, word, settle)
+}
+
+func (g *Group) awaitPending(ctx context.Context, word int, settle func(*Session, arrival)) error {
 	var start, now, moved time.Duration
 	var err error
 	masked := false
@@ -115,7 +119,13 @@ func (g *Group) keepWatchdog(ctx context.Context, word int, start time.Duration)
 
 // Await waits for the signals of one half of a step on a CPU, and notes whose data cannot be used.
 func (g *Group) Await(ctx context.Context, s *Step, half int) error {
-	return g.await(ctx, half+s.Area, func(p *Session, found arrival) {
+	g.pending = g.pending[:0]
+	for _, p := range g.live {
+		if !s.Sources[p.Rank].Skipped {
+			g.pending = append(g.pending, p)
+		}
+	}
+	return g.awaitPending(ctx, half+s.Area, func(p *Session, found arrival) {
 		switch found {
 		case failed:
 			s.Reject(p.Rank, p.cause())

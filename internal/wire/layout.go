@@ -1,14 +1,19 @@
 package wire
 
+import (
+	"cmp"
+	"math"
+)
+
 // A rank's window holds the rows that its peers read:
 //
-//	for each area    the outbox (one row for each token), the partial sums
-//	for each area    Out, last because its size alone may differ between ranks
+//	for each area    the outbox (one row for each token); the returned rows, unless those are Out
+//	for each area    Out
 //
 // All else is pushed. Each session has an inbox on either side, which only the other side writes:
 //
 //	a Line           the signals
-//	for each area    the dispatch's Header, counts and records; the Reply to our dispatch, and its runs
+//	for each area    the dispatch's Header, counts and records; the Reply to our dispatch, its runs, and gradients
 //
 // A peer that cannot map the window is sent copies of its rows, so its inbox goes on:
 //
@@ -29,12 +34,16 @@ type Row struct {
 // Layout gives every offset and size for a shape, in bytes unless it says otherwise.
 type Layout struct {
 	Shape
+	Variant Variant // of the call that this layout is for
+	Hash    uint64  // of all in it that ranks must agree on
 
 	// The rows in an outbox, those that experts write, and those that a combine brings back.
 	Dispatched, Output, Returned Row
 
-	// A record is a token's number, a Target for each slot, and for the local combine a weight for each.
+	// A record is a token's number, a Target for each slot, and in the local combine or along routes a weight for each.
 	RecordWords int
+	// MostRecords bounds the tokens of one dispatch or chunk.
+	MostRecords int
 
 	Capacity int // rows of In and Out
 	SlabRows int // rows whose scales form one matrix: an expert's if batched, else all
@@ -44,9 +53,15 @@ type Layout struct {
 	// ScaleWords is 0 if a row's scale bytes make no whole number of words.
 	ScaleWords, ScaleRowStride, ScaleColumnStride, ScaleSlabStride int
 
-	Area     [MaxAreas]Area
-	OwnInbox int // in the private memory: where a rank pushes to itself
-	copies   View
+	Area   [MaxAreas]Area
+	Routes RoutesLayout
+
+	// In the private memory: where a rank pushes to itself, and routes that hold nothing.
+	OwnInbox, NoRoutes int
+	// ShareBytes is one source's part of the returned rows, where those are numbered by record.
+	ShareBytes  int
+	scalesBytes int // that In's scales have room for
+	copies      View
 
 	WindowBytes    int
 	InboxBytes     int // for a peer that maps the window
@@ -58,9 +73,9 @@ type Layout struct {
 // Area is where one step in flight has its data.
 type Area struct {
 	// In the window.
-	Outbox   int
-	Partials int // [source][record] rows of the local combine
-	Out      int
+	Outbox  int
+	Returns int // row for row with Out, or a share for each source
+	Out     int
 
 	// In an inbox.
 	Header     int
@@ -68,13 +83,15 @@ type Area struct {
 	Records    int // one for each of the source's tokens that has a slot here, in order
 	Reply      int
 	Runs       int // Run [the peer's local expert], straight after the Reply
+	Gradients  int // float32 [our record][slot]
 
 	// In the private memory, which no peer reads: first what the caller sees.
-	In, Scales, Sources, Counts, Offsets int
+	In, Scales, Sources, Counts, Offsets, InExperts, InWeights int
 
 	Slots    int // Slot [token][slot] of this rank's batch
 	Table    int // uint32 [TableWords]
 	SlotRows int // int32 [received record][slot]: the row that each slot became, or -1
+	OwnShare int // with StreamOnly, whose window has none for the rank itself
 }
 
 // View says where a reader finds one rank's rows: in that rank's window, or in the inbox for its copies.
@@ -82,6 +99,17 @@ type View struct {
 	Outbox     [MaxAreas]int
 	Returns    [MaxAreas]int
 	ReturnRows int
+	// A chunk's rows are in a share, RecordRows for each record.
+	Share      [MaxAreas]int
+	RecordRows int
+}
+
+// RoutesLayout is where things lie in kept routes. They start with a RoutesHead.
+type RoutesLayout struct {
+	Sources         int // RoutesSource [rank]
+	Counts, Offsets int
+	Runs            int // Run [source][local expert]
+	Slots           int // Slot [token][slot]
 }
 
 // Cursor lays out sections one after another.
@@ -102,44 +130,71 @@ func DivideUp(n, by int) int { return (n + by - 1) / by }
 
 // NewLayout lays out a shape that is within the limits.
 func NewLayout(s Shape) *Layout {
-	l := &Layout{Shape: s, RecordWords: 1 + s.TopK}
-	if s.Local {
-		l.RecordWords += s.TopK
+	l := &Layout{Shape: s}
+	l.Variant = Variant{
+		Hidden: s.Hidden, Format: s.Format, OpaqueBytes: s.OpaqueBytes, OpaqueScaleBytes: s.OpaqueScaleBytes,
+		Scales: s.Scales, ReturnFP8: s.ReturnFP8,
 	}
-	l.describeRows()
-	l.sizeIn()
+	l.describeCall()
 	l.layOutWindow()
 	l.layOutInbox()
+	l.layOutRoutes()
 	l.layOutPrivate()
 	return l
 }
 
+// describeCall works out all that depends on the variant.
+func (l *Layout) describeCall() {
+	v := &l.Variant
+	l.Hidden, l.Format, l.OpaqueBytes, l.OpaqueScaleBytes = v.Hidden, v.Format, v.OpaqueBytes, v.OpaqueScaleBytes
+	l.Scales, l.ReturnFP8, l.Hash = v.Scales, v.ReturnFP8, v.hash()
+	if l.RecordWords = 1 + l.TopK; l.Local || v.Along != Step {
+		l.RecordWords += l.TopK
+	}
+	if l.MostRecords = l.MaxTokens; v.CountOnly {
+		l.MostRecords = cmp.Or(v.MostTokens, l.MaxRoutedTokens())
+	}
+	l.describeRows()
+	l.sizeIn()
+}
+
+// padded returns a row that is laid out for 16-byte loads.
+func padded(payloadBytes, scaleBytes int) Row {
+	scalesAt := RoundUp(payloadBytes, 16)
+	return Row{payloadBytes, scaleBytes, scalesAt, RoundUp(scalesAt+scaleBytes, 64)}
+}
+
 func (l *Layout) describeRows() {
 	l.Output = Row{PayloadBytes: 2 * l.Hidden, ScalesAt: 2 * l.Hidden, Stride: 2 * l.Hidden}
-	l.Returned = l.Output
-
-	row := &l.Dispatched
+	fp8 := padded(l.Hidden, 4*DivideUp(l.Hidden, Block))
+	if l.Returned = l.Output; l.ReturnFP8 {
+		l.Returned = fp8
+	}
 	switch l.Format {
 	case Plain:
-		row.PayloadBytes = l.Output.PayloadBytes
+		l.Dispatched = padded(l.Output.PayloadBytes, 0)
 	case FP8, FP8Pow2:
-		row.PayloadBytes, row.ScaleBytes = l.Hidden, 4*DivideUp(l.Hidden, Block)
+		l.Dispatched = fp8
 	case Opaque:
-		row.PayloadBytes, row.ScaleBytes = l.OpaqueBytes, l.OpaqueScaleBytes
+		l.Dispatched = padded(l.OpaqueBytes, l.OpaqueScaleBytes)
 	}
-	row.ScalesAt = RoundUp(row.PayloadBytes, 16)
-	row.Stride = RoundUp(row.ScalesAt+row.ScaleBytes, 64)
 }
 
 func (l *Layout) sizeIn() {
 	tokens, scaleBytes := l.Ranks*l.MaxTokens, l.Dispatched.ScaleBytes
-	if l.Batched {
-		l.Capacity, l.SlabRows = l.MaxLocal*tokens, tokens
-	} else {
-		l.Capacity = RoundUp(tokens*min(l.TopK, l.MaxLocal)+l.MaxLocal*(l.Alignment-1), l.Alignment)
-		l.SlabRows = l.Capacity
+	switch {
+	case l.Variant.SlabRows > 0:
+		l.SlabRows = l.Variant.SlabRows
+	case l.Batched || l.PerToken:
+		l.SlabRows = tokens
+	default:
+		l.SlabRows = RoundUp(tokens*min(l.TopK, l.MaxLocal)+l.MaxLocal*(l.Alignment-1), l.Alignment)
+	}
+	if l.Capacity = l.SlabRows; l.Batched {
+		l.Capacity *= l.MaxLocal
 	}
 
+	l.ScaleWords = 0
 	if scaleBytes%4 == 0 {
 		l.ScaleWords = scaleBytes / 4
 	}
@@ -155,18 +210,29 @@ func (l *Layout) sizeIn() {
 	}
 }
 
+// heldRows is the rows that the group's own In and Out have.
+func (l *Layout) heldRows() int {
+	if l.StreamOnly {
+		return 0
+	}
+	return l.Capacity
+}
+
 func (l *Layout) layOutWindow() {
-	partialRows := 0
-	if l.Local {
-		partialRows = l.Ranks * l.MaxTokens
+	l.ShareBytes = RoundUp(l.MaxTokens*l.RecordRows()*l.Returned.Stride, sectionAlign)
+	returnBytes := l.Ranks * l.ShareBytes
+	if l.StreamOnly {
+		returnBytes -= l.ShareBytes
+	} else if !l.Sums() {
+		returnBytes = max(returnBytes, l.Capacity*l.Returned.Stride)
 	}
 	var window Cursor
 	for a := range l.Areas {
-		l.Area[a].Outbox = window.Take(l.MaxTokens * l.Dispatched.Stride)
-		l.Area[a].Partials = window.Take(partialRows * l.Returned.Stride)
-	}
-	for a := range l.Areas {
-		l.Area[a].Out = window.Take(l.Capacity * l.Output.Stride)
+		area := &l.Area[a]
+		area.Outbox, area.Returns = window.Take(l.MaxTokens*l.Dispatched.Stride), window.Take(returnBytes)
+		if area.Out = area.Returns; !l.Direct() {
+			area.Out = window.Take(l.heldRows() * l.Output.Stride)
+		}
 	}
 	l.WindowBytes = int(window)
 }
@@ -179,9 +245,10 @@ func (l *Layout) layOutInbox() {
 		area := &l.Area[a]
 		area.Header = inbox.Take(HeaderBytes + 4*l.Experts)
 		area.SentCounts = area.Header + HeaderBytes
-		area.Records = inbox.Take(4 * l.MaxTokens * l.RecordWords)
+		area.Records = inbox.Take(4 * l.MaxTokens * (1 + 2*l.TopK))
 		area.Reply = inbox.Take(ReplyBytes + RunBytes*l.Experts)
 		area.Runs = area.Reply + ReplyBytes
+		area.Gradients = inbox.Take(4 * l.MaxTokens * l.TopK)
 	}
 	l.InboxBytes, l.PoolBytes = int(inbox), (l.Ranks-1)*int(inbox)
 
@@ -193,22 +260,65 @@ func (l *Layout) layOutInbox() {
 		l.copies.Outbox[a] = inbox.Take(l.MaxTokens * l.Dispatched.Stride)
 		l.copies.Returns[a] = inbox.Take(l.copies.ReturnRows * l.Returned.Stride)
 	}
+	l.copies.Share = l.copies.Returns
 	l.CopyInboxBytes = int(inbox)
 }
 
+func (l *Layout) layOutRoutes() {
+	var routes Cursor
+	routes.Take(RoutesHeadBytes)
+	l.Routes.Sources = routes.Take(RoutesSourceBytes * l.Ranks)
+	l.Routes.Counts, l.Routes.Offsets = routes.Take(4*l.MaxLocal), routes.Take(4*l.OffsetCount(l.MaxLocal))
+	l.Routes.Runs = routes.Take(RunBytes * l.Ranks * l.MaxLocal)
+	l.Routes.Slots = int(routes)
+}
+
+// RoutesBytes is the size of the routes of a batch.
+func (l *Layout) RoutesBytes(tokens int) int { return l.Routes.Slots + SlotBytes*tokens*l.TopK }
+
+// MaxRoutedTokens is the longest batch for which rows are sure to have 31-bit numbers. It is the same on all ranks.
+func (l *Layout) MaxRoutedTokens() int {
+	return min(MaxTokens, max(l.MaxTokens, (math.MaxInt32-l.Experts*(l.Alignment-1))/(l.Ranks*l.TopK)))
+}
+
+// OffsetCount is the entries of Offsets on a rank with so many experts.
+func (l *Layout) OffsetCount(experts int) int {
+	if l.PerToken {
+		return l.Ranks + 1
+	}
+	return experts + 1
+}
+
+// scalesSize is the bytes of the scales of all of In's rows.
+func (l *Layout) scalesSize() int { return l.heldRows() / l.SlabRows * l.ScaleSlabStride }
+
 func (l *Layout) layOutPrivate() {
+	fp8 := *l // which a step may choose, in any order of scales
+	fp8.Variant.Format, fp8.Variant.Scales = FP8, ScaleColumns
+	fp8.describeCall()
+	l.scalesBytes = max(l.scalesSize(), fp8.scalesSize())
+
+	rows, tokenRows, ownShare := l.heldRows(), 0, 0
+	if l.PerToken {
+		tokenRows = rows
+	}
+	if l.StreamOnly {
+		ownShare = l.ShareBytes
+	}
 	var private Cursor
-	l.OwnInbox = private.Take(l.InboxBytes)
+	l.OwnInbox, l.NoRoutes = private.Take(l.InboxBytes), private.Take(l.Routes.Counts)
 	for a := range l.Areas {
 		area := &l.Area[a]
 		area.Counts = private.Take(4 * l.MaxLocal)
-		area.Offsets = private.Take(4 * (l.MaxLocal + 1))
+		area.Offsets = private.Take(4 * l.OffsetCount(l.MaxLocal))
 		area.Slots = private.Take(SlotBytes * l.MaxTokens * l.TopK)
 		area.Table = private.Take(4 * l.TableWords())
 		area.SlotRows = private.Take(4 * l.Ranks * l.MaxTokens * l.TopK)
-		area.Sources = private.Take(8 * l.Capacity)
-		area.Scales = private.Take(l.Capacity / l.SlabRows * l.ScaleSlabStride)
-		area.In = private.Take(l.Capacity * l.Dispatched.PayloadBytes)
+		area.OwnShare = private.Take(ownShare)
+		area.InExperts, area.InWeights = private.Take(4*tokenRows*l.TopK), private.Take(4*tokenRows*l.TopK)
+		area.Sources = private.Take(8 * rows)
+		area.Scales = private.Take(l.scalesBytes)
+		area.In = private.Take(rows * l.Dispatched.PayloadBytes)
 	}
 	l.PrivateBytes = int(private)
 }
@@ -227,9 +337,12 @@ func (l *Layout) WithMaxLocal(experts int) *Layout {
 // RecordAt is the offset of a record in an inbox.
 func (l *Layout) RecordAt(area, record int) int { return l.Area[area].Records + 4*record*l.RecordWords }
 
-// PartialsAt is the offset of a source's partial sums.
-func (l *Layout) PartialsAt(area, source int) int {
-	return l.Area[area].Partials + source*l.MaxTokens*l.Returned.Stride
+// ShareAt is the offset of a source's share in the owner's window.
+func (l *Layout) ShareAt(area, owner, source int) int {
+	if l.StreamOnly && source > owner {
+		source--
+	}
+	return l.Area[area].Returns + source*l.ShareBytes
 }
 
 // ScaleAt is the offset of a received row's first scale within the scales.
@@ -237,17 +350,17 @@ func (l *Layout) ScaleAt(row int) int {
 	return row/l.SlabRows*l.ScaleSlabStride + row%l.SlabRows*l.ScaleRowStride
 }
 
-// WindowView is what a reader that maps this window sees.
-func (l *Layout) WindowView(reader int) View {
-	v := View{ReturnRows: l.Capacity}
+// WindowView is what a reader that maps the owner's window sees.
+func (l *Layout) WindowView(owner, reader int) View {
+	v := View{ReturnRows: l.Capacity, RecordRows: l.RecordRows()}
 	for a := range l.Areas {
-		v.Outbox[a], v.Returns[a] = l.Area[a].Outbox, l.Area[a].Out
-		if l.Local {
-			v.Returns[a], v.ReturnRows = l.PartialsAt(a, reader), l.MaxTokens
-		}
+		v.Outbox[a], v.Returns[a], v.Share[a] = l.Area[a].Outbox, l.Area[a].Returns, l.ShareAt(a, owner, reader)
+	}
+	if l.Sums() {
+		v.Returns, v.ReturnRows = v.Share, l.MaxTokens
 	}
 	return v
 }
 
-// CopyView is what a reader that is sent copies sees in its inbox.
+// CopyView is what a reader that is sent copies sees in its inbox. It lacks the sender's RecordRows.
 func (l *Layout) CopyView() *View { return &l.copies }

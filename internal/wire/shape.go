@@ -53,7 +53,25 @@ type Shape struct {
 
 	PreferLocal bool // a token goes to a replica on its own rank if there is one
 
+	ReturnFP8  bool // a combine's rows come back as FP8
+	StreamOnly bool // there is no In or Out
+
+	PerToken  bool
 	Batched   bool
 	Alignment int
 	Scales    ScaleOrder
+}
+
+// Sums reports whether a rank sums each token's outputs before it returns them.
+func (s *Shape) Sums() bool { return s.Local && !s.PerToken }
+
+// Direct reports whether the rows that a combine returns are the outputs as they are.
+func (s *Shape) Direct() bool { return !s.Sums() && !s.ReturnFP8 }
+
+// RecordRows is the most rows that a combine returns for one record.
+func (s *Shape) RecordRows() int {
+	if s.Local {
+		return 1
+	}
+	return min(s.TopK, s.MaxLocal)
 }

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"slices"
 	"sync/atomic"
 	"unsafe"
 )
@@ -37,20 +38,56 @@ func SameSignal(a, b uint64) bool { return a|Withheld == b|Withheld }
 
 // The room for each of the structures below.
 const (
-	HeaderBytes = 32
-	ReplyBytes  = 8
-	RunBytes    = 8
-	SlotBytes   = 16
+	HeaderBytes       = 64
+	ReplyBytes        = 16
+	RunBytes          = 8
+	SlotBytes         = 16
+	RoutesHeadBytes   = 20
+	RoutesSourceBytes = 12
 )
 
-// Header describes a dispatch to one rank. Ranks pair up only if tag and placement are equal.
+// Header describes a dispatch to one rank. Ranks pair up only if Tag and Placement are equal.
 type Header struct {
 	Records, Experts uint32 // how many records and counts follow
-	Tag, Placement   uint64
+	Tag              uint64
+	Placement        uint64 // its hash and the layout's; along routes, the layout's plus the chunk's number
+	HeaderTail
 }
 
-// Reply answers a Header, with as many runs as Experts says.
-type Reply struct{ Records, Experts uint32 }
+// HeaderTail is what a GPU writes only if somebody needs it.
+type HeaderTail struct {
+	// For the sender's own proxy. Each is 0 if no such things are to be sent.
+	RowStride, RecordWords uint32
+
+	// For routes. Two ranks have routes in common if each has the other's serial number from the same step.
+	Tokens             uint32 // of the whole batch
+	Serial, YourSerial uint32
+	FirstRecord        uint32 // the number, in the whole batch, of a chunk's first record for this rank
+}
+
+// Reply answers a Header.
+type Reply struct {
+	Records, Experts uint32 // Experts is the number of runs
+	// For the proxy of a combine along routes, whose rows are in a share and have no runs. Otherwise they are 0.
+	RowStride, Gradients uint32
+}
+
+// RoutesHead starts kept routes.
+type RoutesHead struct {
+	Serial          uint32 // 0 in routes that hold nothing
+	Tokens, Experts uint32 // of this rank
+	Rows            uint32
+	MostTokens      uint32 // of any rank
+}
+
+// RoutesSource is what kept routes know of one rank.
+type RoutesSource struct {
+	Serial               uint32 // of its own routes; 0 if it is left out
+	FirstRecord, Records uint32
+}
+
+// RoutesSerial is the number by which peers know the routes that a step keeps.
+func RoutesSerial(step uint64) uint32 { return uint32(step) | 1<<31 }
 
 // Run is the consecutive rows in which one expert has the outputs for one source.
 type Run struct{ First, Rows uint32 }
@@ -58,10 +95,10 @@ type Run struct{ First, Rows uint32 }
 // Slot is what a rank keeps of one of its own slots between dispatch and combine.
 type Slot struct {
 	Route Route
-	// Index is the slot's position in the exact combine, and its record's number in the local one.
+	// Index is the slot's position. In a chunk it is the number of its returned row instead.
 	Index  uint32
 	Weight float32
-	_      uint32
+	Record uint32 // among those for its rank
 }
 
 // PairShift is the position of the first of the two numbers in a Route or a Target.
@@ -110,3 +147,13 @@ func Slice[T any](memory []byte, at, n int) []T {
 
 // At views one value at an offset of memory.
 func At[T any](memory []byte, at int) *T { return &Slice[T](memory, at, 1)[0] }
+
+// DistinctTargets counts the rows that a record's targets name.
+func DistinctTargets(targets []Target) (rows int) {
+	for k, target := range targets {
+		if target != NoTarget && !slices.Contains(targets[:k], target) {
+			rows++
+		}
+	}
+	return rows
+}

@@ -37,11 +37,15 @@ func (d Device) NewEngine(setup device.Setup) (device.Engine, error) {
 	if d.Threads < 0 || d.Threads > maxThreads {
 		return nil, mesh.Explain(mesh.ErrBadInput, "cpu.Device.Threads is %d, outside 0..%d (use 0 for the calling goroutine alone)", d.Threads, maxThreads)
 	}
+	window, err := setup.HostWindow()
+	if err != nil {
+		return nil, err
+	}
 	private, err := hostmem.Alloc(setup.Layout.PrivateBytes)
 	if err != nil {
 		return nil, err
 	}
-	return &engine{pool: newPool(max(d.Threads, 1)), experts: setup.Layout.Experts, window: setup.Window, private: private}, nil
+	return &engine{pool: newPool(max(d.Threads, 1)), experts: setup.Layout.Experts, window: window, private: private}, nil
 }
 
 type engine struct {

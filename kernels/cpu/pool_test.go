@@ -19,7 +19,9 @@ import (
 )
 
 func newEngine(t testing.TB, threads int) device.CPU {
-	e, err := Device{Threads: threads}.NewEngine(device.Setup{Layout: &wire.Layout{PrivateBytes: 64}})
+	e, err := Device{Threads: threads}.NewEngine(device.Setup{
+		Layout: &wire.Layout{PrivateBytes: 64}, HostWindow: func() ([]byte, error) { return nil, nil },
+	})
 	require.NoError(t, err)
 	return e.(device.CPU)
 }

@@ -26,9 +26,13 @@ type (
 	groupStatus   = C.epm_status
 	peerStatus    = C.epm_peer_status
 
-	wireHeader = C.epm_header
-	wireSlot   = C.epm_slot
-	wireRun    = C.epm_run
+	wireHeader   = C.epm_header
+	wireTail     = C.epm_header_tail
+	wireReply    = C.epm_reply
+	routesHead   = C.epm_routes_head
+	routesSource = C.epm_routes_source
+	wireSlot     = C.epm_slot
+	wireRun      = C.epm_run
 )
 
 const latchAbsent = C.EPM_ABSENT
@@ -39,6 +43,7 @@ var sharedConstants = [...]int{
 	C.EPM_REVOKED, C.EPM_DISPATCH, C.EPM_COMBINE, C.EPM_I16, C.EPM_I32, C.EPM_I64, C.EPM_U32,
 	C.EPM_PLAIN, C.EPM_FP8, C.EPM_FP8_POW2, C.EPM_OPAQUE, C.EPM_SCALES_ROWS, C.EPM_SCALES_COLUMNS, C.EPM_SCALES_UE8M0,
 	C.EPM_FAULT_GONE, C.EPM_FAULT_TAG, C.EPM_FAULT_PLACEMENT, C.EPM_FAULT_CORRUPT, C.EPM_FAULT_REVOKED,
+	C.EPM_FAULT_OVERFLOW, C.EPM_STEP, C.EPM_DISPATCH_ALONG, C.EPM_COMBINE_ALONG,
 	C.EPM_PACK_BYTES, C.EPM_COPY_BYTES, C.EPM_SUM_BYTES, C.EPM_THREAD_SLOTS, C.EPM_MAX_CHUNK_TOKENS,
 	C.EPM_SHARED_TABLE_WORDS, C.EPM_SHARED_RANKS,
 }

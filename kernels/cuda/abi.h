@@ -33,7 +33,15 @@ enum {
 enum { EPM_I16 = 1, EPM_I32, EPM_I64, EPM_U32 };
 enum { EPM_PLAIN, EPM_FP8, EPM_FP8_POW2, EPM_OPAQUE };
 enum { EPM_SCALES_ROWS, EPM_SCALES_COLUMNS, EPM_SCALES_UE8M0 };
-enum { EPM_FAULT_GONE = 1, EPM_FAULT_TAG, EPM_FAULT_PLACEMENT, EPM_FAULT_CORRUPT, EPM_FAULT_REVOKED };
+enum { EPM_STEP, EPM_DISPATCH_ALONG, EPM_COMBINE_ALONG };
+enum {
+  EPM_FAULT_GONE = 1,
+  EPM_FAULT_TAG,
+  EPM_FAULT_PLACEMENT,
+  EPM_FAULT_CORRUPT,
+  EPM_FAULT_REVOKED,
+  EPM_FAULT_OVERFLOW,
+};
 
 // The states of a latch, which says whether a peer counts in one half of a step.
 enum {
@@ -43,7 +51,7 @@ enum {
   EPM_GIVEN_UP,  // this half masks it
 };
 
-// These four are wire.Row, wire.Header, wire.Slot and wire.Run. A wire.Reply is two words too.
+// These are the structures of the same names in package wire, which says what the fields mean.
 typedef struct {
   uint32_t payload_bytes, scale_bytes, scales_at, stride;
 } epm_row;
@@ -53,10 +61,27 @@ typedef struct {
   uint64_t tag, placement;
 } epm_header;
 
+typedef struct {
+  uint32_t row_stride, record_words;
+  uint32_t tokens, serial, your_serial, first_record;
+} epm_header_tail;
+
+typedef struct {
+  uint32_t records, experts, row_stride, gradients;
+} epm_reply;
+
+typedef struct {
+  uint32_t serial, tokens, experts, rows, most_tokens;
+} epm_routes_head;
+
+typedef struct {
+  uint32_t serial, first_record, records;
+} epm_routes_source;
+
 typedef struct __attribute__((aligned(16))) {
   uint32_t route, index;
   float weight;
-  uint32_t unused;
+  uint32_t record;
 } epm_slot;
 
 typedef struct __attribute__((aligned(8))) {
@@ -72,7 +97,7 @@ typedef struct {
 
 // How the step in one area stands with one peer. The dispatch's send starts it afresh.
 typedef struct {
-  uint32_t count;  // of the signals
+  uint32_t count, combine_count;  // of the dispatch signals, and of the last combine signal
   uint32_t dispatch_latch, combine_latch;
   uint32_t rejected;  // its dispatch arrived, and does not fit ours
 } epm_peer_step;
@@ -81,17 +106,23 @@ typedef struct {
 typedef struct {
   uint64_t inbox, their_inbox;
   uint64_t outbox[EPM_AREAS], returns[EPM_AREAS];  // where its rows are read
-  uint32_t return_rows;
+  uint64_t share[EPM_AREAS];                       // where those of a combine along routes are
+  uint32_t return_rows, record_rows;
   uint32_t session;   // 0: masked
   uint32_t mirrored;  // it takes our rows from the window's mirror in host memory
   uint32_t sent;      // the host sends it copies
   epm_peer_step step[EPM_AREAS];
+
+  // Of the call along routes that is running.
+  uint32_t chunks;                      // that the two exchange
+  uint32_t next_record, chunk_records;  // that we have sent it before this chunk, and in it
 } epm_peer;
 
 typedef struct {
   uint64_t mirror_shift;  // from the window to its mirror; 0 if no peer needs that
   uint64_t steps;         // steps started
   uint64_t failed_step;   // the earliest that failed, or all ones
+  uint64_t along_step;    // the number of the call along routes that is running
 } epm_group;
 
 typedef struct {
@@ -99,7 +130,7 @@ typedef struct {
   uint32_t tokens, records;  // that the step has sent, and received
   uint32_t blocks_done, next_chunk;
   uint32_t refusal_claimed;
-  uint32_t rows_used;
+  uint32_t rows_used, slab_rows;  // as the last step left its Sources
   uint32_t open;  // a step whose dispatch was captured and never ran finds 0, and then touches no peer
 } epm_area;
 
@@ -108,6 +139,9 @@ typedef struct {
   uint64_t timeout_ns;        // host: the longest wait, should the host never give its verdict
   uint64_t bad_id, bad_slot;  // kernel: the value, then 1 + token * EPM_MAX_TOPK + slot
   uint64_t bad_count;         // kernel: bit 63, the batch's rows from bit 32, the count in the low half
+  uint64_t
+      bad_rows;  // kernel: the rows that routes have, then from bit 32 those that the caller has room for
+  uint32_t any_lost;  // kernel: some token is marked as lost
 } epm_status;
 
 typedef struct {
@@ -126,24 +160,33 @@ typedef struct {
   // The group.
   uint64_t group, peers, status, peer_status, lost_tokens, waited_ns;
   uint32_t rank, ranks, experts, max_local, topk, max_tokens;
-  uint32_t format, f16, local, prefer_local, batched, alignment;
-  epm_row dispatched, output, returned;
-  uint32_t record_words;
-  uint32_t capacity, slab_rows, scale_order, scale_words, scale_row_stride;
-  uint64_t scale_column_stride, scale_slab_stride;
+  uint32_t f16, local, per_token, prefer_local, batched, alignment;
+  uint32_t record_rows, skips_own_share;
+  uint64_t share_bytes;
 
   // The area.
-  uint64_t outbox, partials, out;
-  uint64_t in, in_scales, sources, counts, offsets;
-  uint64_t state, slots, carries, table, first_record, inboxes, slot_rows, origins;
+  uint64_t outbox, returns, out, counts, offsets;
+  uint64_t state, carries, table, first_record, inboxes, slot_rows, origins;
   uint32_t area;
-  uint32_t header_at, counts_at, records_at, reply_at, runs_at;  // within an inbox
+  uint32_t header_at, counts_at, records_at, reply_at, runs_at, gradients_at;  // within an inbox
+
+  // The call's formats.
+  uint32_t format, record_words, most_records;
+  epm_row dispatched, output, returned;
+  uint32_t capacity, slab_rows, scale_order, scale_words, scale_row_stride;
+  uint64_t scale_column_stride, scale_slab_stride, variant;
 
   // The call.
   uint32_t tokens, id_type;
   uint32_t aligned;  // every row of the caller's starts on a multiple of 16 bytes
-  uint32_t abandon, outputs_stay;
-  uint64_t tag, placement, expert_rows, valid_tokens, x, x_scales, ids, weights, outputs, addend, y;
+  uint32_t abandon, own_in_place, count_only;
+  uint64_t tag, placement, expert_rows, valid_tokens, x, x_scales, ids, weights, late_weights, slots;
+  uint64_t in, in_scales, sources, in_experts, in_weights, outputs, addend, y;
+
+  // Its routes, if it keeps them or goes along them.
+  uint64_t routes, routes_sources, routes_counts, routes_offsets, routes_runs, routes_slots;
+  uint64_t row_gradients, slot_gradients;
+  uint32_t along, chunk, row_capacity, unweighted, gradients;
 
   // The launch.
   uint32_t numbering_blocks, chunk_tokens;

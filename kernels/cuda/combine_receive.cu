@@ -13,10 +13,12 @@ struct Returns {
   EPM_INLINE void await(const epm_args& a, uint32_t rank) {
     const epm_peer& peer = peer_of(a, rank);
     const epm_peer_step step = peer.step[a.area];
-    const uint64_t from = peer.returns[a.area];
+    const uint64_t from = a.along ? peer.share[a.area] : peer.returns[a.area];
     inboxes[rank] = peer.inbox;
     if (rank == a.rank) {
-      rows[rank] = a.outputs_stay && !a.local ? a.outputs : from;
+      const uint64_t first =
+          a.along && a.per_token ? at<epm_routes_source>(a.routes_sources)[rank].first_record : 0;
+      rows[rank] = step.rejected ? 0 : a.own_in_place ? a.outputs + first * a.output.stride : from;
       return;
     }
     const bool arrived = a.waits ? await_peer(a, rank, EPM_COMBINE) : step.combine_latch == EPM_ARRIVED;
@@ -29,9 +31,11 @@ struct Returns {
     if (route == kNone) return 0;
     const uint32_t rank = high_of(route);
     if (rows[rank]) {
+      if (a.along) return rows[rank] + uint64_t{index} * a.returned.stride;  // we chose the index ourselves
       const uint32_t most = peer_of(a, rank).return_rows;
+      const uint2* runs = at<uint2>(inboxes[rank] + a.runs_at);
       const uint2 run =
-          a.local ? uint2{0, most} : __ldcg(at<uint2>(inboxes[rank] + a.runs_at) + low_of(route));
+          a.local && !a.per_token ? uint2{0, most} : __ldcg(runs + (a.per_token ? 0 : low_of(route)));
       const uint64_t row = uint64_t{run.x} + index;
       if (index < run.y && row < most) return rows[rank] + row * a.returned.stride;
     }
@@ -48,7 +52,9 @@ EPM_INLINE void list_slots(const epm_args& a, const Returns& returns, uint32_t t
                            Terms& terms) {
 #pragma unroll 1
   for (uint32_t base = 0; base < a.topk; base += 32) {
-    const epm_slot slot = own_slot(a, token, base + lane());
+    epm_slot slot = own_slot(a, token, base + lane());
+    if (a.late_weights && slot.route != kNone)
+      slot.weight = at<float>(a.late_weights)[token * a.topk + base + lane()];
     terms.append(returns.find(a, token, slot.route, slot.index, report), slot.weight);
   }
 }
@@ -56,7 +62,7 @@ EPM_INLINE void list_slots(const epm_args& a, const Returns& returns, uint32_t t
 // Returns a slot's rank and record number as a pair, which orders by rank.
 EPM_INLINE uint32_t own_record(const epm_args& a, uint32_t token, uint32_t number) {
   const epm_slot slot = own_slot(a, token, number);
-  return slot.route == kNone ? kNone : pair_of(high_of(slot.route), slot.index);
+  return slot.route == kNone ? kNone : pair_of(high_of(slot.route), a.along ? slot.index : slot.record);
 }
 
 // The local combine has one row from each rank that the token went to, in rank order.
@@ -98,11 +104,9 @@ EPM_INLINE void check_leases(const epm_args& a, Returns& returns, uint32_t token
   }
 }
 
-}  // namespace epm
-
 // A block must have a thread for each rank.
-extern "C" __global__ void __launch_bounds__(1024, 1) combine_receive(const __grid_constant__ epm_args a) {
-  using namespace epm;
+template <bool kFP8>
+EPM_INLINE void receive_outputs(const epm_args& a) {
   __shared__ Returns returns;
   wait_for_last_kernel();
   const uint32_t rank = threadIdx.x, tokens = at<epm_area>(a.state)->tokens, size = a.output.payload_bytes;
@@ -114,15 +118,30 @@ extern "C" __global__ void __launch_bounds__(1024, 1) combine_receive(const __gr
   }
   __syncthreads();
   let_next_kernel_start();
-  if (blockIdx.x == 0 && threadIdx.x == 0) at<epm_area>(a.state)->open = 0;
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    at<epm_area>(a.state)->open = 0;
+    if (!a.along && !a.count_only) at<epm_area>(a.state)->slab_rows = a.slab_rows;
+  }
   if (!a.sums) return;
 
   for_each_piece(tokens, divide_up(size, a.sum_bytes), 0, [&](uint32_t token, uint32_t piece) {
     Terms terms;
     a.local ? list_ranks(a, returns, token, piece == 0, terms)
             : list_slots(a, returns, token, piece == 0, terms);
-    if (a.addend) terms.append(lane() == 0 ? a.addend + uint64_t{token} * size : 0, 1.0f);
-    terms.sum(a, piece, a.y + uint64_t{token} * size);
+    const uint64_t addend = a.addend ? a.addend + uint64_t{token} * size : 0;
+    if (!kFP8 && addend) terms.append(lane() == 0 ? addend : 0, 1.0f);
+    terms.sum<kFP8, false>(a, piece, a.y + uint64_t{token} * size, addend);
   });
   if (a.ranks > 1) check_leases(a, returns, tokens, read_in_place);
+}
+
+}  // namespace epm
+
+extern "C" __global__ void __launch_bounds__(1024, 1) combine_receive(const __grid_constant__ epm_args a) {
+  epm::receive_outputs<false>(a);
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1)
+    combine_receive_fp8(const __grid_constant__ epm_args a) {
+  epm::receive_outputs<true>(a);
 }

@@ -10,21 +10,30 @@ EPM_INLINE void for_each_received(const epm_args& a, uint32_t piece_bytes, Work 
   for_each_piece(at<epm_area>(a.state)->records, divide_up(a.output.payload_bytes, piece_bytes), 0, work);
 }
 
-template <bool kAligned>
-EPM_INLINE void copy_outputs_as(const epm_args& a, const TokenRows& rows, uint32_t piece, uint64_t to) {
-  rows.each([&](uint64_t row) {
-    Piece<EPM_COPY_BYTES> values;
-    values.load<kAligned>(a.outputs + row * a.output.stride, piece, a.output.payload_bytes);
-    values.store<kAligned>(to + row * a.output.stride, a.output.payload_bytes);
-  });
+template <bool kFP8, bool kAligned>
+EPM_INLINE void copy_output_as(const epm_args& a, uint64_t row, uint32_t piece, uint64_t to) {
+  Piece<EPM_COPY_BYTES> values;
+  values.load<kAligned>(a.outputs + row * a.output.stride, piece, a.output.payload_bytes);
+  kFP8 ? quantize_piece(a, a.returned, false, values, to, 0)
+       : values.store<kAligned>(to, a.output.payload_bytes);
 }
 
-EPM_INLINE void copy_outputs(const epm_args& a, const TokenRows& rows, uint32_t piece, uint64_t to) {
-  a.aligned ? copy_outputs_as<true>(a, rows, piece, to) : copy_outputs_as<false>(a, rows, piece, to);
+template <bool kFP8>
+EPM_INLINE void copy_output(const epm_args& a, uint64_t row, uint32_t piece, uint64_t to) {
+  a.aligned ? copy_output_as<kFP8, true>(a, row, piece, to) : copy_output_as<kFP8, false>(a, row, piece, to);
 }
 
-// The local combine: sums one token's slots on this rank into one row. origin is its source and record
+// Where the rows of a source's record go if they are numbered by record. origin is the source and that
 // number.
+EPM_INLINE uint64_t record_returns(const epm_args& a, uint2 origin) {
+  const uint64_t share =
+      origin.x == a.rank ? peer_of(a, a.rank).share[a.area]
+                         : a.returns + a.share_bytes * (origin.x - (a.skips_own_share && origin.x > a.rank));
+  return share + uint64_t{a.returned.stride} * origin.y * a.record_rows;
+}
+
+// The local combine: sums one token's slots on this rank into one row.
+template <bool kFP8>
 EPM_INLINE void sum_slots(const epm_args& a, const TokenRows& rows, uint2 origin, uint32_t piece,
                           uint64_t shift) {
   const float* weights =
@@ -36,8 +45,51 @@ EPM_INLINE void sum_slots(const epm_args& a, const TokenRows& rows, uint2 origin
     terms.append(row < 0 ? 0 : a.outputs + uint64_t{a.output.stride} * row,
                  row < 0 ? 0.0f : __ldcg(weights + base + lane()));
   }
-  terms.sum(a, piece,
-            a.partials + shift + uint64_t{a.returned.stride} * (origin.x * a.max_tokens + origin.y));
+  terms.sum<false, kFP8>(a, piece, record_returns(a, origin) + shift);
+}
+
+// A step returns each row under its own number. A chunk returns a record's rows together, the last row first.
+template <bool kFP8>
+EPM_INLINE void return_rows(const epm_args& a, const TokenRows& rows, uint2 origin, uint32_t piece,
+                            uint64_t shift) {
+  const uint64_t first = (a.along ? record_returns(a, origin) : a.returns) + shift;
+  if (first == a.outputs || (origin.x == a.rank && a.own_in_place)) return;
+  uint32_t taken = 0;
+  rows.each([&](uint64_t row) {
+    if (!a.along || taken < a.record_rows)
+      copy_output<kFP8>(a, row, piece, first + (a.along ? taken : row) * a.returned.stride);
+    taken++;
+  });
+}
+
+EPM_INLINE void push_gradients(const epm_args& a, const TokenRows& rows, uint2 origin) {
+  float* to = at<float>(peer_of(a, origin.x).their_inbox + a.gradients_at) + origin.y * a.topk;
+#pragma unroll 1
+  for (uint32_t slot = lane(); slot < a.topk; slot += 32) {
+    const int64_t row = slot < 32 ? rows.low : rows.high;
+    if (row >= 0) to[slot] = at<float>(a.row_gradients)[a.per_token ? row * a.topk + slot : row];
+  }
+}
+
+template <bool kFP8>
+EPM_INLINE void send_outputs(const epm_args& a) {
+  wait_for_last_kernel();
+  let_next_kernel_start();
+  const uint64_t mirror_shift = at<epm_group>(a.group)->mirror_shift;
+  const bool sums = a.local && !a.per_token;
+  if (a.abandon || a.along == EPM_DISPATCH_ALONG ||
+      (!sums && !a.along && a.outputs == a.returns && !mirror_shift)) {
+    if (blockIdx.x == 0) signal_combine(a);  // no row has to move
+    return;
+  }
+  for_each_received(a, sums ? a.sum_bytes : EPM_COPY_BYTES, [&](uint32_t record, uint32_t piece) {
+    const TokenRows rows = TokenRows::load(a, record);
+    const uint2 origin = at<uint2>(a.origins)[record];
+    const uint64_t shift = mirror_shift && peer_of(a, origin.x).mirrored ? mirror_shift : 0;
+    if (a.gradients && piece == 0) push_gradients(a, rows, origin);
+    sums ? sum_slots<kFP8>(a, rows, origin, piece, shift) : return_rows<kFP8>(a, rows, origin, piece, shift);
+  });
+  if (a.ranks > 1 && last_block(a)) signal_combine(a);
 }
 
 }  // namespace epm
@@ -48,28 +100,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1) combine_copy(const __grid_
   wait_for_last_kernel();
   let_next_kernel_start();
   for_each_received(a, EPM_COPY_BYTES, [&](uint32_t record, uint32_t piece) {
-    copy_outputs(a, TokenRows::load(a, record), piece, a.out);
+    TokenRows::load(a, record).each(
+        [&](uint64_t row) { copy_output<false>(a, row, piece, a.out + row * a.output.stride); });
   });
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1) combine_send(const __grid_constant__ epm_args a) {
-  using namespace epm;
-  wait_for_last_kernel();
-  let_next_kernel_start();
-  const uint64_t mirror_shift = at<epm_group>(a.group)->mirror_shift;
-  if (a.abandon || (!a.local && a.outputs == a.out && !mirror_shift)) {  // no row has to move
-    if (blockIdx.x == 0) signal_combine(a);
-    return;
-  }
-  for_each_received(a, a.local ? a.sum_bytes : EPM_COPY_BYTES, [&](uint32_t record, uint32_t piece) {
-    const TokenRows rows = TokenRows::load(a, record);
-    const uint2 origin = at<uint2>(a.origins)[record];
-    const uint64_t shift = mirror_shift && peer_of(a, origin.x).mirrored ? mirror_shift : 0;
-    if (a.local) {
-      sum_slots(a, rows, origin, piece, shift);
-    } else if (a.out + shift != a.outputs && !(origin.x == a.rank && a.outputs_stay)) {
-      copy_outputs(a, rows, piece, a.out + shift);
-    }
-  });
-  if (a.ranks > 1 && last_block(a)) signal_combine(a);
+  epm::send_outputs<false>(a);
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1) combine_send_fp8(const __grid_constant__ epm_args a) {
+  epm::send_outputs<true>(a);
 }

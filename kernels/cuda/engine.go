@@ -20,7 +20,7 @@ type engine struct {
 	stream  uintptr // our own, on which no kernel ever waits
 	undo    []func() error
 
-	hostWindow []byte
+	hostWindow func() ([]byte, error)
 	window     uintptr
 	mirror     device.Attachment // hostWindow pinned, once a peer needs that of a device window
 	mirrored   []bool            // by rank: whether it does
@@ -72,7 +72,7 @@ func (d *Device) NewEngine(setup device.Setup) (device.Engine, error) {
 		return nil, err
 	}
 	e := &engine{
-		Layout: setup.Layout, device: d, context: d.context, rank: setup.Rank, hostWindow: setup.Window,
+		Layout: setup.Layout, device: d, context: d.context, rank: setup.Rank, hostWindow: setup.HostWindow,
 		mirrored: make([]bool, setup.Layout.Ranks), state: layOutState(setup.Layout),
 		geometry: d.geometry, discard: setup.Discard,
 	}
@@ -160,10 +160,18 @@ func (e *engine) allocate() (err error) {
 	return nil
 }
 
+func (e *engine) pinHostWindow() (device.Attachment, error) {
+	window, err := e.hostWindow()
+	if err != nil {
+		return nil, err
+	}
+	return e.Pin(window)
+}
+
 func (e *engine) allocateWindow() (err error) {
 	switch {
 	case !e.hasDeviceWindow():
-		pinned, err := e.Pin(e.hostWindow)
+		pinned, err := e.pinHostWindow()
 		if err != nil {
 			return err
 		}
@@ -184,48 +192,23 @@ func (e *engine) allocateWindow() (err error) {
 }
 
 func (e *engine) initialize() error {
-	err := e.context.Memset(e.private+uintptr(e.state.group), 0, e.state.zeroed-e.state.group, e.stream)
+	fill := func(from, to int, value byte) error {
+		return e.context.Memset(e.private+uintptr(from), value, to-from, e.stream)
+	}
+	err := errors.Join(fill(e.state.group, e.state.zeroed, 0), fill(e.NoRoutes, e.NoRoutes+e.Routes.Counts, 0))
 	for i := range e.Areas {
 		e.args[i] = e.areaArgs(i)
-		err = errors.Join(err,
-			e.context.Memset(uintptr(e.args[i].counts), 0, 4*e.MaxLocal, e.stream),
-			e.context.Memset(uintptr(e.args[i].sources), 0xff, 8*e.Capacity, e.stream))
+		area := &e.Area[i] // each of these sections ends where the next begins
+		err = errors.Join(err, fill(area.Counts, area.Offsets, 0), fill(area.InExperts, area.InWeights, 0xff), fill(area.Sources, area.Scales, 0xff))
 	}
 	inbox := e.private + uintptr(e.OwnInbox)
-	self := e.peerEntry(device.Peer{Session: 1, Inbox: inbox, TheirInbox: inbox, Rows: e.window, View: e.WindowView(e.rank)})
-	return errors.Join(err, e.write(e.peerAt(e.rank), bytesOf(self)), e.SetProgress(device.Progress{}))
-}
-
-func formatOf(r wire.Row) rowFormat {
-	return rowFormat{payload_bytes: u32(r.PayloadBytes), scale_bytes: u32(r.ScaleBytes), scales_at: u32(r.ScalesAt), stride: u32(r.Stride)}
-}
-
-func (e *engine) areaArgs(i int) kernelArgs {
-	window := func(offset int) u64 { return u64(e.window) + u64(offset) }
-	private := func(offset int) u64 { return u64(e.private) + u64(offset) }
-	area, state := &e.Area[i], &e.state.area[i]
-	return kernelArgs{
-		group: private(e.state.group), peers: private(e.state.peers), waited_ns: private(e.state.waited),
-		status: u64(e.status.address), peer_status: u64(e.status.peersAddress), lost_tokens: u64(e.status.lostAddress),
-
-		rank: u32(e.rank), ranks: u32(e.Ranks), experts: u32(e.Experts), max_local: u32(e.MaxLocal),
-		topk: u32(e.TopK), max_tokens: u32(e.MaxTokens), record_words: u32(e.RecordWords),
-		format: u32(e.Format), f16: flag(e.F16), local: flag(e.Local), prefer_local: flag(e.PreferLocal),
-		batched: flag(e.Batched), alignment: u32(e.Alignment),
-		dispatched: formatOf(e.Dispatched), output: formatOf(e.Output), returned: formatOf(e.Returned),
-		capacity: u32(e.Capacity), slab_rows: u32(e.SlabRows), scale_order: u32(e.Scales), scale_words: u32(e.ScaleWords),
-		scale_row_stride: u32(e.ScaleRowStride), scale_column_stride: u64(e.ScaleColumnStride), scale_slab_stride: u64(e.ScaleSlabStride),
-
-		area:   u32(i),
-		outbox: window(area.Outbox), partials: window(area.Partials), out: window(area.Out),
-		in: private(area.In), in_scales: private(area.Scales), sources: private(area.Sources),
-		counts: private(area.Counts), offsets: private(area.Offsets),
-		slots: private(area.Slots), table: private(area.Table), slot_rows: private(area.SlotRows),
-		state: private(state.state), carries: private(state.carries), first_record: private(state.firstRecord),
-		inboxes: private(state.inboxes), origins: private(state.origins),
-		header_at: u32(area.Header), counts_at: u32(area.SentCounts), records_at: u32(area.Records),
-		reply_at: u32(area.Reply), runs_at: u32(area.Runs),
+	self := e.peerEntry(device.Peer{Session: 1, Inbox: inbox, TheirInbox: inbox, Rows: e.window, View: e.WindowView(e.rank, e.rank)})
+	if e.StreamOnly {
+		for i := range e.Areas {
+			self.share[i] = u64(e.private) + u64(e.Area[i].OwnShare)
+		}
 	}
+	return errors.Join(err, e.write(e.peerAt(e.rank), bytesOf(self)), e.SetProgress(device.Progress{}))
 }
 
 func (e *engine) Window() device.Memory           { return device.Memory{Address: e.window} }

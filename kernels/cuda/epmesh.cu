@@ -1,6 +1,8 @@
 // The one translation unit of the fatbin.
 #include <stddef.h>
 
+#include "active.cu"
+#include "along.cu"
 #include "combine_receive.cu"
 #include "combine_send.cu"
 #include "dispatch_receive.cu"

@@ -119,13 +119,22 @@ func (d *Device) link(event launcher.Event, from, to uintptr) error {
 func (d *Device) joinCapture(e *engine, stream uintptr) (uint64, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	k := d.captureOf(e)
+	if k == nil {
+		return 0, nil
+	}
+	k.others = append(k.others, stream)
+	return k.id, d.link(k.event, k.stream, stream)
+}
+
+// captureOf returns the capture in which a group has had a step, or nil. The device must be locked.
+func (d *Device) captureOf(e *engine) *capture {
 	for _, k := range d.captures {
 		if slices.ContainsFunc(k.steps, func(s capturedStep) bool { return s.engine == e }) {
-			k.others = append(k.others, stream)
-			return k.id, d.link(k.event, k.stream, stream)
+			return k
 		}
 	}
-	return 0, nil
+	return nil
 }
 
 // noteCaptured does nothing in a capture that another library has begun.

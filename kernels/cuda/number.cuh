@@ -102,7 +102,7 @@ class Chunk {
 #pragma unroll
     for (uint32_t i = 0; i < EPM_THREAD_SLOTS; i++) {
       route_[i] = replica_[i] == kNone ? kNone : placement_.routes[replica_[i]];
-      weight_[i] = replica_[i] == kNone ? 0.0f : at<float>(a.weights)[in_batch(i)];
+      weight_[i] = replica_[i] == kNone || !a.weights ? 0.0f : at<float>(a.weights)[in_batch(i)];
     }
   }
 
@@ -153,7 +153,7 @@ class Chunk {
     if (key < a.ranks) {
       if (inboxes_[key])
         *at<epm_header>(inboxes_[key] + a.header_at) = {count, placement_.held[key], a.tag,
-                                                        placement_.head->hash};
+                                                        placement_.head->hash ^ a.variant};
     } else {
       const uint32_t route = placement_.routes[key - a.ranks];
       if (inboxes_[high_of(route)])
@@ -172,8 +172,8 @@ class Chunk {
 #pragma unroll
     for (uint32_t i = 0; i < EPM_THREAD_SLOTS; i++) {
       if (!real(i)) continue;
-      at<epm_slot>(a.slots)[in_batch(i)] = {route_[i], a.local ? record_[i] : position_[i], weight_[i], 0};
-      const bool leads = leads_ >> i & 1 && inboxes_[high_of(route_[i])];
+      at<epm_slot>(a.slots)[in_batch(i)] = {route_[i], position_[i], weight_[i], record_[i]};
+      const bool leads = leads_ >> i & 1 && !a.count_only && inboxes_[high_of(route_[i])];
       records[slot(i)] = leads ? pair_of(high_of(route_[i]), record_[i]) : kNone;
       if (leads) *record_at(pair_of(high_of(route_[i]), record_[i])) = first_token_ + token_[i];
     }

@@ -84,4 +84,11 @@ func (e *engine) noteStream(c *device.Call) {
 	e.launched, e.lastStream = true, c.Stream
 }
 
+func (e *engine) Capturing(stream uintptr) (bool, error) {
+	id, err := e.context.CaptureID(stream)
+	e.device.mu.Lock()
+	defer e.device.mu.Unlock()
+	return id != 0 || e.device.captureOf(e) != nil, err
+}
+
 func (e *engine) Captured(area int) bool { return e.order[area].captured }

@@ -41,10 +41,16 @@ class Plan {
     __shared__ int32_t room[EPM_MAX_RANKS];  // rows that a source's records can still account for
 
     // Wait for each source, and put all records in one line.
-    const uint32_t rank = threadIdx.x, records = rank < a.ranks ? admit(rank) : 0;
-    uint32_t total;
-    const uint32_t first = scan_block(records, total);
+    const uint32_t rank = threadIdx.x;
+    uint32_t records = rank < a.ranks ? admit(rank) : 0, total, first = scan_block(records, total);
     let_next_kernel_start();
+    if (a.batched && total > a.slab_rows) {  // the caller has chosen too small a slab
+      if (records && first + records > a.slab_rows) {
+        if (blockIdx.x == 0) reject(a, rank, EPM_FAULT_OVERFLOW);
+        records = 0, inboxes[rank] = 0;
+      }
+      first = scan_block(records, total);
+    }
     if (rank < a.ranks) first_record[rank] = first, room[rank] = records * min(a.topk, experts);
     if (rank == 0) first_record[a.ranks] = total;
     __syncthreads();
@@ -78,7 +84,7 @@ class Plan {
   }
 
   EPM_INLINE uint32_t padded(uint32_t count) const { return divide_up(count, a.alignment) * a.alignment; }
-  EPM_INLINE uint32_t rows_used() const { return cell(a.ranks + 2, 0); }
+  EPM_INLINE uint32_t rows_used() const { return a.per_token ? first_record[a.ranks] : cell(a.ranks + 2, 0); }
 
   // These two take any expert below max_local.
   EPM_INLINE uint32_t count(uint32_t expert) const { return expert < experts ? cell(a.ranks, expert) : 0; }
@@ -90,6 +96,13 @@ class Plan {
     const uint32_t before = cell(source, expert);
     return {cell(a.ranks + 1, expert) + before, cell(source + 1, expert) - before};
   }
+
+  // The row of a source's record in the per-token layout, and the position in its batch of a record's token.
+  EPM_INLINE uint32_t token_row(uint32_t source, uint32_t number) const {
+    return first_record[source] + number;
+  }
+  EPM_INLINE uint32_t token_in_batch(uint32_t token) const { return token; }
+  EPM_INLINE uint32_t row_bound() const { return kNone; }
 
   const epm_args& a;
   const uint32_t experts;  // on this rank
@@ -111,18 +124,9 @@ class Plan {
     const epm_header* theirs = at<epm_header>(inbox + a.header_at);
     const uint32_t records = __ldcg(&theirs->records);
     const uint64_t tag = __ldcg(&theirs->tag), placement = __ldcg(&theirs->placement);
-    if (tag == ours.tag && placement == ours.placement && records <= a.max_tokens) {
-      inboxes[rank] = inbox;
-      return records;
-    }
-    if (blockIdx.x != 0) return 0;
-    store_now(&status_of(a, rank).their_tag, tag);
-    store_now(&status_of(a, rank).our_tag, ours.tag);
-    reject(a, rank,
-           tag != ours.tag               ? EPM_FAULT_TAG
-           : placement != ours.placement ? EPM_FAULT_PLACEMENT
-                                         : EPM_FAULT_CORRUPT);
-    return 0;
+    if (!check_header(a, rank, tag, placement, ours, records <= a.most_records)) return 0;
+    inboxes[rank] = inbox;
+    return records;
   }
 
   // Turns each source's count of an expert into the count of the sources before it, and returns the sum.

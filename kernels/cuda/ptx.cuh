@@ -103,6 +103,13 @@ EPM_INLINE uint32_t to_e4m3_pair(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+// Widens the two codes in the low half of a word, exactly.
+EPM_INLINE float2 from_e4m3_pair(uint32_t codes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes)));
+  return widen<true>(pair);
+}
 #else
 // For finite values only.
 EPM_INLINE uint32_t to_e4m3(float value) {
@@ -115,6 +122,14 @@ EPM_INLINE uint32_t to_e4m3(float value) {
 }
 
 EPM_INLINE uint32_t to_e4m3_pair(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
+
+// A code's bits are those of an F16 that is 256 times smaller. The NaN code gives 480, but its scale is
+// infinite.
+EPM_INLINE float2 from_e4m3_pair(uint32_t codes) {
+  const uint32_t spread = __byte_perm(codes, 0, 0x1404);
+  const float2 small = widen<true>((spread & 0x80008000) | (spread & 0x7f007f00) >> 1);
+  return {__fmul_rn(small.x, 256.0f), __fmul_rn(small.y, 256.0f)};
+}
 #endif
 
 }  // namespace epm

@@ -33,31 +33,34 @@ EPM_INLINE bool accepted(const epm_peer_step& step) {
   return step.dispatch_latch == EPM_ARRIVED && !step.rejected;
 }
 
-// One block starts the step with every peer, and signals the active ones.
-EPM_INLINE void signal_dispatch(const epm_args& a) {
-#pragma unroll 1
-  for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
-    if (rank == a.rank) continue;
-    epm_peer& peer = peer_of(a, rank);
-    const uint64_t inbox = peer.their_inbox;
-    const uint32_t session = load_fresh(&peer.session), count = peer.step[a.area].count + 1;
-    if (session) store_release(inbox + 8 * (EPM_DISPATCH + a.area), signal_value(session, count));
-    const uint32_t latch = session ? EPM_UNDECIDED : EPM_ABSENT;
-    peer.step[a.area] = {count, latch, latch, 0};
-  }
+EPM_INLINE epm_header_tail& tail_of(const epm_args& a, uint64_t inbox) {
+  return *at<epm_header_tail>(inbox + a.header_at + sizeof(epm_header));
 }
 
-// One block tells every active peer that its outputs are ready, or that there will be none.
+// The number by which peers know the routes that this step keeps. It is never 0.
+EPM_INLINE uint32_t routes_serial(const epm_args& a) { return at<epm_area>(a.state)->step | 1u << 31; }
+
+// Starts the step with one peer. It is signalled and waited for unless session is 0.
+EPM_INLINE void signal_dispatch(const epm_args& a, epm_peer& peer, uint32_t session) {
+  epm_peer_step& step = peer.step[a.area];
+  const uint32_t count = step.count + (session != 0);
+  if (session) store_release(peer.their_inbox + 8 * (EPM_DISPATCH + a.area), signal_value(session, count));
+  step.count = count, step.rejected = 0;
+  step.dispatch_latch = step.combine_latch = session ? EPM_UNDECIDED : EPM_ABSENT;
+}
+
+// One block tells every peer of the step that its outputs are ready, or that there will be none.
 EPM_INLINE void signal_combine(const epm_args& a) {
   const bool open = at<epm_area>(a.state)->open;
 #pragma unroll 1
   for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
-    const epm_peer& peer = peer_of(a, rank);
+    epm_peer& peer = peer_of(a, rank);
     const epm_peer_step step = peer.step[a.area];
     const uint64_t inbox = peer.their_inbox;
     const uint32_t session = load_fresh(&peer.session), withheld = a.abandon || !accepted(step);
-    if (rank == a.rank || !session || !open) continue;
+    if (rank == a.rank || !session || !open || step.combine_latch != EPM_UNDECIDED) continue;
     store_release(inbox + 8 * (EPM_COMBINE + a.area), signal_value(session, step.count) | withheld);
+    peer.step[a.area].combine_count = step.count;
   }
 }
 
@@ -75,6 +78,8 @@ EPM_INLINE void report_fault(const epm_args& a, uint32_t rank, uint32_t fault) {
 EPM_INLINE void report_lost(const epm_args& a, uint32_t rank, uint32_t token) {
   note_failed_step(a);
   store_now(at<uint32_t>(a.lost_tokens) + token, 1u);
+  fence_system();  // the host looks at the tokens only when it finds the next word set
+  store_now(&at<epm_status>(a.status)->any_lost, 1u);
   store_now(&status_of(a, rank).lost, 1u);
 }
 
@@ -82,6 +87,20 @@ EPM_INLINE void report_lost(const epm_args& a, uint32_t rank, uint32_t token) {
 EPM_INLINE void reject(const epm_args& a, uint32_t rank, uint32_t fault) {
   store_now(&step_of(a, rank).rejected, 1u);
   report_fault(a, rank, fault);
+}
+
+// Rejects a source whose header is not like ours. Returns whether it is.
+EPM_INLINE bool check_header(const epm_args& a, uint32_t rank, uint64_t tag, uint64_t placement,
+                             const epm_header& ours, bool in_range) {
+  if (tag == ours.tag && placement == ours.placement && in_range) return true;
+  if (blockIdx.x != 0) return false;
+  store_now(&status_of(a, rank).their_tag, tag);
+  store_now(&status_of(a, rank).our_tag, ours.tag);
+  reject(a, rank,
+         tag != ours.tag               ? EPM_FAULT_TAG
+         : placement != ours.placement ? EPM_FAULT_PLACEMENT
+                                       : EPM_FAULT_CORRUPT);
+  return false;
 }
 
 // Whether the owner of an inbox's session may have overwritten the rows that it has shown us.
@@ -102,9 +121,10 @@ EPM_INLINE void mask(const epm_args& a, uint32_t rank, uint32_t session) {
 EPM_INLINE void report_stall(const epm_args& a, uint32_t rank, uint32_t half) {
   epm_peer_status& status = status_of(a, rank);
 #pragma unroll 1
-  for (uint32_t word = 0; word < 2 * EPM_AREAS; ++word) {
-    const uint64_t signal = load_fresh(at<uint64_t>(peer_of(a, rank).their_inbox) + EPM_DISPATCH + word);
-    store_now(&status.sent[word], static_cast<uint32_t>(signal));
+  for (uint32_t area = 0; area < EPM_AREAS; ++area) {
+    const epm_peer_step& step = peer_of(a, rank).step[area];
+    store_now(&status.sent[area], load_fresh(&step.count) << 1);
+    store_now(&status.sent[EPM_AREAS + area], load_fresh(&step.combine_count) << 1);
   }
   fence_system();
   store_now(&status.stalled[a.area], half);

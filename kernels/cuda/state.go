@@ -20,16 +20,22 @@ func (e *engine) read(to []byte, offset int) error {
 	return download(e.context, to, e.private+uintptr(offset), e.stream)
 }
 
+func (e *engine) Read(to []byte, from, stream uintptr) error {
+	return download(e.context, to, from, stream)
+}
+
 func (e *engine) peerAt(rank int) int { return e.state.peers + rank*sizeOf[peerEntry]() }
 
 // peerEntry has the latches decided, as they are between steps.
 func (e *engine) peerEntry(p device.Peer) peerEntry {
 	entry := peerEntry{
 		session: u32(p.Session), inbox: u64(p.Inbox), their_inbox: u64(p.TheirInbox),
-		return_rows: u32(p.View.ReturnRows), sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.hasDeviceWindow()),
+		return_rows: u32(p.View.ReturnRows), record_rows: u32(p.View.RecordRows),
+		sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.hasDeviceWindow()),
 	}
 	for i := range e.Areas {
 		entry.outbox[i], entry.returns[i] = u64(p.Rows)+u64(p.View.Outbox[i]), u64(p.Rows)+u64(p.View.Returns[i])
+		entry.share[i] = u64(p.Rows) + u64(p.View.Share[i])
 		entry.step[i] = peerStep{dispatch_latch: latchAbsent, combine_latch: latchAbsent}
 	}
 	return entry
@@ -58,7 +64,7 @@ func (e *engine) Revoke(theirInbox uintptr) error {
 
 func (e *engine) pinMirror() (err error) {
 	if e.mirror == nil {
-		if e.mirror, err = e.Pin(e.hostWindow); err == nil {
+		if e.mirror, err = e.pinHostWindow(); err == nil {
 			e.onClose(func() error { e.mirror.Close(); return nil })
 		}
 	}

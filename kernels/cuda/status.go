@@ -25,7 +25,7 @@ type statusBlock struct {
 
 func newStatusBlock(context *launcher.Context, l *wire.Layout) (m *statusBlock, err error) {
 	var at wire.Cursor
-	group, peers, lost := at.Take(sizeOf[groupStatus]()), at.Take(l.Ranks*sizeOf[peerStatus]()), at.Take(4*l.MaxTokens)
+	group, peers, lost := at.Take(sizeOf[groupStatus]()), at.Take(l.Ranks*sizeOf[peerStatus]()), at.Take(4*wire.MaxTokens)
 	m = &statusBlock{experts: l.Experts}
 	if m.memory, err = context.HostAlloc(int(at)); err != nil {
 		return nil, err
@@ -35,7 +35,7 @@ func newStatusBlock(context *launcher.Context, l *wire.Layout) (m *statusBlock, 
 	}
 	clear(m.memory)
 	m.group, m.peers = wire.At[groupStatus](m.memory, group), wire.Slice[peerStatus](m.memory, peers, l.Ranks)
-	m.lost = wire.Slice[uint32](m.memory, lost, l.MaxTokens)
+	m.lost = wire.Slice[uint32](m.memory, lost, wire.MaxTokens)
 	m.peersAddress, m.lostAddress = m.address+uintptr(peers), m.address+uintptr(lost)
 	return m, nil
 }
@@ -97,6 +97,9 @@ func (m *statusBlock) TakeFault(rank int) device.Fault {
 }
 
 func (m *statusBlock) TakeLostTokens() (tokens []int) {
+	if take32((*uint32)(&m.group.any_lost)) == 0 {
+		return nil
+	}
 	for token := range m.lost {
 		if take32(&m.lost[token]) != 0 {
 			tokens = append(tokens, token)
@@ -111,6 +114,9 @@ func (m *statusBlock) TakeRefusal() (err error) {
 	}
 	if count := take64(&m.group.bad_count); count != 0 {
 		err = errors.Join(err, device.BadCount(int32(count), int(count<<1>>33)))
+	}
+	if rows := take64(&m.group.bad_rows); rows != 0 {
+		err = errors.Join(err, device.BadRows(int(rows>>32), int(uint32(rows))))
 	}
 	return err
 }
