@@ -71,6 +71,8 @@ func TestGroupMatchesReferenceInEveryMode(t *testing.T) {
 		"fp8 columns":    {Wire: ep.FP8, ScaleLayout: ep.ColumnMajor, Combine: ep.Local},
 		"fp8 batched":    {Wire: ep.FP8, Layout: ep.Batched},
 		"packed batched": {Wire: ep.FP8Pow2, ScaleLayout: ep.PackedUE8M0, Layout: ep.Batched},
+		"fp8 combine":    {CombineWire: ep.FP8},
+		"per token":      {Wire: ep.FP8, Layout: ep.PerToken, Combine: ep.Local, CombineWire: ep.FP8},
 		"opaque":         {Wire: ep.Opaque, RowBytes: 301, ScaleBytes: 7},
 		"opaque columns": {Wire: ep.Opaque, RowBytes: 300, ScaleBytes: 12, ScaleLayout: ep.ColumnMajor, Layout: ep.Batched},
 	} {
@@ -89,6 +91,91 @@ func TestGroupMatchesReferenceInEveryMode(t *testing.T) {
 				y := ep.Host(addend.DType(), make([]uint16, addend.ByteSize()/2), tokens, layer.Config.Hidden)
 				want, err := layer.Reference(rank, batch, addend)
 				err = errors.Join(err, layer.RunExperts(step, batch.Placement), step.CombineAdd(ctx, y, addend))
+				assert.Equal(t, ep.Data[uint16](want), ep.Data[uint16](y))
+				return err
+			}))
+		})
+	}
+}
+
+func zeros(dtype ep.DType, shape ...int) ep.Tensor {
+	bytes := dtype.Size()
+	for _, length := range shape {
+		bytes *= length
+	}
+	return ep.Host(dtype, ep.Data[byte](ep.Host(ep.U32, make([]uint32, (bytes+3)/4)))[:bytes], shape...)
+}
+
+func TestAStepMayHaveItsOwnFormatAndLateWeights(t *testing.T) {
+	layer := eptest.Layer{Config: shaped(ep.Config{}), Expert: mix}
+	require.NoError(t, open(t, layer.Config).Run(t.Context(), func(ctx context.Context, rank int, group *ep.Group) error {
+		batch, _ := randomBatch(layer.Config, rank)
+		batch.Format, batch.LateWeights = &ep.Format{Wire: ep.FP8Pow2, ScaleLayout: ep.PackedUE8M0}, true
+		unweighted, y := batch, zeros(ep.BF16, tokens, layer.Config.Hidden)
+		unweighted.Weights = ep.Tensor{}
+		step, err := group.Dispatch(ctx, unweighted)
+		if err != nil {
+			return err
+		}
+		want, err := layer.Reference(rank, batch, ep.Tensor{})
+		err = errors.Join(err, layer.RunExperts(step, group.Placement()), step.BindWeights(batch.Weights), step.Combine(ctx, y))
+		assert.Equal(t, ep.Data[uint16](want), ep.Data[uint16](y))
+		return err
+	}))
+}
+
+// deliveryFor returns FP8 tensors for the routes' rows, and one for their outputs.
+func deliveryFor(c ep.Config, routes ep.Routes, slabRows int) (d ep.Delivery, outputs ep.Tensor) {
+	slabs, rows, blocks := []int{}, routes.Rows(), (c.Hidden+127)/128
+	if c.Layout == ep.Batched {
+		slabs, rows = []int{routes.Counts().Dim(0)}, slabRows
+	}
+	tensor := func(dtype ep.DType, height, width int) ep.Tensor {
+		return zeros(dtype, append(slabs, height, width)...)
+	}
+	d.In, d.InScales = tensor(ep.E4M3, rows, c.Hidden), tensor(ep.F32, rows, blocks)
+	if c.ScaleLayout == ep.ColumnMajor {
+		d.InScales = tensor(ep.F32, blocks, (rows+3)/4*4)
+	}
+	if c.Layout == ep.PerToken {
+		d.InExperts, d.InWeights = tensor(ep.I32, rows, c.TopK), tensor(ep.F32, rows, c.TopK)
+	}
+	return d, tensor(ep.BF16, rows, c.Hidden)
+}
+
+func TestAStreamedBatchMatchesReference(t *testing.T) {
+	for name, config := range map[string]ep.Config{
+		"aligned":         {Alignment: 4, CombineWire: ep.FP8},
+		"columns":         {ScaleLayout: ep.ColumnMajor, Combine: ep.Local},
+		"batched columns": {ScaleLayout: ep.ColumnMajor, Layout: ep.Batched},
+		"per token":       {Layout: ep.PerToken, Combine: ep.Local},
+	} {
+		t.Run(name, func(t *testing.T) {
+			config = shaped(config)
+			config.Wire, config.MaxTokens, config.StreamOnly = ep.FP8, 2, true
+			layer := eptest.Layer{Config: config, Expert: mix, Table: ep.SpreadTable(7, []int{0, 1, 2}, 1)}
+			require.NoError(t, open(t, config).Run(t.Context(), func(ctx context.Context, rank int, group *ep.Group) error {
+				batch, addend := randomBatch(config, rank)
+				routing := ep.Routing{Experts: batch.Experts, Weights: batch.Weights}
+				if config.Layout == ep.Batched {
+					routing.SlabRows = ranks * tokens
+				}
+				routes, err := group.Route(ctx, routing)
+				if err != nil {
+					return err
+				}
+				delivery, outputs := deliveryFor(config, routes, routing.SlabRows)
+				delivery.Tokens = batch.Tokens
+				if err := group.DispatchAlong(ctx, routes, delivery); err != nil {
+					return err
+				}
+				assert.ErrorContains(t, layer.RunExpertsAlong(routes, delivery, ep.Tensor{}, group.Placement()), "outputs' tensor is missing")
+				assert.ErrorContains(t, layer.RunExpertsAlong(routes, ep.Delivery{}, outputs, group.Placement()), "In is missing")
+
+				y := zeros(ep.BF16, tokens, config.Hidden)
+				want, err := layer.Reference(rank, batch, addend)
+				err = errors.Join(err, layer.RunExpertsAlong(routes, delivery, outputs, group.Placement()),
+					group.CombineAlong(ctx, routes, ep.Return{Outputs: outputs, Y: y, Addend: addend}))
 				assert.Equal(t, ep.Data[uint16](want), ep.Data[uint16](y))
 				return err
 			}))
@@ -137,6 +224,7 @@ func TestBadInputIsExplained(t *testing.T) {
 		"needs a Table":         func(l *eptest.Layer, _ *ep.Batch) { l.Config.Combine = ep.Local },
 		"Tokens is BF16":        func(l *eptest.Layer, _ *ep.Batch) { l.Config.Element = ep.F16 },
 		"Weights is missing":    func(_ *eptest.Layer, b *ep.Batch) { b.Weights = ep.Tensor{} },
+		"given to BindWeights":  func(_ *eptest.Layer, b *ep.Batch) { b.Weights, b.LateWeights = ep.Tensor{}, true },
 		"bytes of host memory":  func(_ *eptest.Layer, b *ep.Batch) { b.Weights = ep.OnDevice(ep.F32, 256, tokens, 4) },
 		"slot 1: expert 7":      func(_ *eptest.Layer, b *ep.Batch) { ep.Data[int32](b.Experts)[1] = 7 },
 		"ValidTokens is 10, ou": func(_ *eptest.Layer, b *ep.Batch) { b.ValidTokens = ep.Host(ep.I32, []int32{10}, 1) },

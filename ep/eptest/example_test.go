@@ -54,6 +54,44 @@ func Example() {
 	// Output: [true true true] <nil>
 }
 
+// Five tokens on each rank stream through a group that has room for two. All choose expert 1, so its rank gets them all.
+func ExampleLayer_RunExpertsAlong() {
+	ctx := context.Background()
+	layer := eptest.Layer{
+		Config: ep.Config{Experts: 2, TopK: 1, Hidden: 1, MaxTokens: 2, StreamOnly: true},
+		Expert: func(output []float32, _ int, row eptest.Row) { output[0] = 10 * row.Values[0] },
+	}
+	cluster, err := eptest.Open(ctx, 2, layer.Config)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer cluster.Close()
+
+	column := func(rows int) ep.Tensor { return ep.Host(ep.BF16, make([]uint16, rows), rows, 1) }
+	rows, y := make([]int, 2), []ep.Tensor{column(5), column(5)}
+	err = cluster.Run(ctx, func(ctx context.Context, rank int, group *ep.Group) error {
+		routes, err := group.Route(ctx, ep.Routing{
+			Experts: ep.Host(ep.I32, []int32{1, 1, 1, 1, 1}, 5, 1),
+			Weights: ep.Host(ep.F32, []float32{1, 1, 1, 1, 0.5}, 5, 1),
+		})
+		if err != nil {
+			return err
+		}
+		rows[rank] = routes.Rows()
+		delivery := ep.Delivery{Tokens: eptest.Encode(ep.BF16, []float32{1, 2, 3, 4, 5}, 5, 1), In: column(routes.Rows())}
+		if err := group.DispatchAlong(ctx, routes, delivery); err != nil {
+			return err
+		}
+		outputs := column(routes.Rows())
+		if err := layer.RunExpertsAlong(routes, delivery, outputs, group.Placement()); err != nil { // or the code under test
+			return err
+		}
+		return group.CombineAlong(ctx, routes, ep.Return{Outputs: outputs, Y: y[rank]})
+	})
+	fmt.Println(rows, eptest.Decode(y[0]), err)
+	// Output: [0 10] [10 20 30 40 25] <nil>
+}
+
 // Rank 1 holds expert 1 and dies, so the token that names that expert loses its slot.
 func ExampleCluster_Kill() {
 	ctx := context.Background()

@@ -15,15 +15,17 @@ import (
 // Reference returns the y that a healthy group gives a rank for its batch of host tensors: [tokens, Hidden]
 // of the config's Element. The addend is that of CombineAdd, or the zero Tensor for Combine. Rows past the
 // batch's ValidTokens are zeros. Where a value is NaN, its bits are unspecified.
+//
+// The batch may be longer than MaxTokens, as one that is streamed is, and its Format holds in place of the config's.
+// With LateWeights, set its Weights to those that the step was given later.
 func (l Layer) Reference(rank int, batch ep.Batch, addend ep.Tensor) (ep.Tensor, error) {
+	l = l.withFormat(batch.Format)
 	tokens, err := l.check(batch, addend)
 	if err != nil {
 		return ep.Tensor{}, fmt.Errorf("eptest: %w", err)
 	}
-	c, combine := l.Config, reference.CombineExact
-	if c.Combine == ep.Local {
-		combine = reference.CombineLocal
-	}
+	c := l.Config
+	combine := reference.Combine{Element: dtype.Type(l.element()), Local: c.Combine == ep.Local, FP8: c.CombineWire == ep.FP8}
 	y, weights := make([]uint16, batch.Tokens.Dim(0)*c.Hidden), ep.Data[float32](batch.Weights)
 	for token := range tokens {
 		row, slots := l.dispatched(batch, token), make([]reference.Slot, c.TopK)
@@ -48,7 +50,7 @@ func (l Layer) Reference(rank int, batch ep.Batch, addend ep.Tensor) (ep.Tensor,
 		if addend.Dims() != 0 {
 			last = ep.Data[uint16](addend)[token*c.Hidden:][:c.Hidden]
 		}
-		combine(y[token*c.Hidden:][:c.Hidden], slots, last, dtype.Type(l.element()))
+		combine.Sum(y[token*c.Hidden:][:c.Hidden], slots, last)
 	}
 	return ep.Host(l.element(), y, batch.Tokens.Dim(0), c.Hidden), nil
 }
@@ -100,10 +102,12 @@ func (l Layer) check(b ep.Batch, addend ep.Tensor) (int, error) {
 		return 0, errors.New("the layer has no Expert")
 	case c.Combine == ep.Local && (len(l.Table) != c.Experts || slices.ContainsFunc(l.Table, func(ranks []int) bool { return len(ranks) == 0 })):
 		return 0, fmt.Errorf("the local combine needs a Table with a rank for each of the %d experts", c.Experts)
-	case rows < 0 || rows > c.MaxTokens:
-		return 0, fmt.Errorf("batch has %d tokens but MaxTokens is %d", rows, c.MaxTokens)
+	case rows < 0 || rows > wire.MaxTokens:
+		return 0, fmt.Errorf("batch has %d tokens but the limit is %d", rows, wire.MaxTokens)
 	case rows == 0:
 		return 0, nil
+	case b.LateWeights && b.Weights.Dims() == 0:
+		return 0, errors.New("the batch has LateWeights: for the reference, set its Weights to those given to BindWeights")
 	}
 	errs := []error{
 		checkTensor("Experts", b.Experts, []int{rows, c.TopK}, ep.I16, ep.I32, ep.I64, ep.U32),
