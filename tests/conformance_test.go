@@ -25,6 +25,7 @@ type conformanceCase struct {
 	name, dtype string
 	Exact       map[string]string
 	Local       map[string]string // of combined, by the number of ranks
+	CombineFP8  map[string]string `json:"fp8_combine"` // the same, with 0 for the exact combine
 }
 
 func conformanceFile(t *testing.T, name string) []byte {
@@ -79,9 +80,13 @@ func (c conformanceCase) replay(t *testing.T, program string, ranks int, flags s
 			ranks = split.Shape[0]
 		}
 		start(t, program, args(fmt.Sprintf("replay --dtype %s --ranks %d %s --out", c.dtype, ranks, flags), out, in)).succeeds()
-		want := maps.Clone(c.Exact)
+		want, summers := maps.Clone(c.Exact), "0"
 		if strings.Contains(flags, "--combine local") {
-			want["combined"] = c.Local[strconv.Itoa(ranks)]
+			summers = strconv.Itoa(ranks)
+			want["combined"] = c.Local[summers]
+		}
+		if strings.Contains(flags, fp8Combine) {
+			want["combined"] = c.CombineFP8[summers]
 		}
 		assert.Equal(t, want, digests(t, out))
 	})
@@ -112,6 +117,36 @@ var gpuPaths = []string{
 // replayPaths has four more, which keeps its length prime to those of the other lists.
 var replayPaths = append(slices.Clone(gpuPaths),
 	"--phased", "--phased --graph --copy-out", "--transport shm --copy-out", "--transport tcp --graph --copy-out")
+
+const perToken, fp8Combine, chunks = " --layout per-token --combine local", " --combine-dtype fp8", " --chunk-tokens 3"
+
+// prefillFormats has those three alone and together, and chunks in the other layouts. Their number is prime too.
+var prefillFormats = []string{
+	perToken, fp8Combine, chunks, perToken + fp8Combine, perToken + chunks, fp8Combine + chunks, perToken + fp8Combine + chunks,
+	chunks + " --layout batched", chunks + " --alignment 16", chunks + fp8Combine + " --combine local", fp8Combine + " --combine local --layout batched",
+}
+
+func TestPrefillConformanceOnEveryTransport(t *testing.T) {
+	paths := []string{"shm", "rma", "inproc --threads 2", "shm --copy-out", "tcp --workers 2 --channels 3"}
+	for i, c := range slices.Repeat(conformanceCases(t), 2) {
+		c.replay(t, epbench(t), 4-i%4, "--device cpu --transport "+paths[i%len(paths)]+prefillFormats[i%len(prefillFormats)])
+	}
+}
+
+// prefillOnGPU returns the flags of case i, which are phased for half of the cases that can be.
+func prefillOnGPU(i int) string {
+	format := prefillFormats[i%len(prefillFormats)]
+	if i%2 == 0 && !strings.Contains(format, chunks) {
+		return "--phased --graph --copy-out" + format
+	}
+	return gpuPaths[i%len(gpuPaths)] + format
+}
+
+func TestPrefillConformanceOnTheSimulator(t *testing.T) {
+	for i, c := range conformanceCases(t) {
+		c.replay(t, epbenchSim(t), 4-i%4, "--device cuda-sim "+prefillOnGPU(i))
+	}
+}
 
 func TestConformanceOnTheSimulator(t *testing.T) {
 	for i, c := range conformanceCases(t) {

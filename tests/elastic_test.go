@@ -64,7 +64,10 @@ func playExample(t *testing.T, program, flags string, losesSlots bool) {
 
 func TestAKilledRanksSlotsAreLostAndNoOthers(t *testing.T) {
 	t.Parallel()
-	for _, flags := range []string{"--transport shm", "--transport tcp --combine local", "--transport rma --layout batched", "--transport inproc"} {
+	for _, flags := range []string{
+		"--transport shm", "--transport tcp --combine local", "--transport rma --layout batched", "--transport inproc",
+		"--transport shm --threads 2" + perToken + fp8Combine,
+	} {
 		t.Run(flags, func(t *testing.T) { playExample(t, epbench(t), "--device cpu "+flags, true) })
 	}
 }

@@ -3,6 +3,7 @@ package tests
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -33,6 +34,9 @@ func TestGPUConformance(t *testing.T) {
 		t.Run(fmt.Sprint("ranks=", ranks), func(t *testing.T) {
 			for j, c := range conformanceCases(t) {
 				c.replay(t, program, ranks, "--device "+device+" "+replayPaths[(i+j)%len(replayPaths)]+" "+formats[(i+j)%len(formats)])
+				if (i+j)%2 == 0 {
+					c.replay(t, program, ranks, "--device "+device+" "+prefillOnGPU(i+j/2))
+				}
 			}
 		})
 	}
@@ -46,7 +50,8 @@ func TestGPURun(t *testing.T) {
 func TestRunOnTheSimulator(t *testing.T) { runOnEveryGPUPath(t, epbenchSim(t), "cuda-sim") }
 
 func runOnEveryGPUPath(t *testing.T, program, device string) {
-	for i, path := range gpuPaths {
+	streamed := []string{gpuPaths[0] + chunks + fp8Combine, gpuPaths[1] + chunks + perToken, gpuPaths[5] + chunks + " --layout batched"}
+	for i, path := range slices.Concat(gpuPaths, streamed) {
 		flags := path + []string{"", " --uneven"}[i%2]
 		t.Run(flags, func(t *testing.T) {
 			t.Parallel()

@@ -15,7 +15,10 @@ type summary struct{ P50, P99, Mean float64 }
 
 type measurement struct {
 	Verified, Phased              bool
-	CopyOut                       bool `json:"copy_out"`
+	CopyOut                       bool   `json:"copy_out"`
+	CombineDType                  string `json:"combine_dtype"`
+	ChunkTokens                   int    `json:"chunk_tokens"`
+	Threads                       int
 	Device, Transport, Window     string
 	Ranks, Workers, Channels      int
 	Tokens, Hidden, Experts, TopK int
@@ -156,8 +159,32 @@ func TestRunHandsOverTheCallersOutputs(t *testing.T) {
 	}
 }
 
+func TestTheFP8CombineSendsAtMostThreeFifthsOfTheBytes(t *testing.T) {
+	t.Parallel()
+	const flags = "--transport tcp --iters 8 --warmup 0 --tokens 32"
+	plain, fp8 := runOnCPU(t, flags), runOnCPU(t, flags+fp8Combine)
+	assert.Equal(t, []string{"bf16", "fp8"}, []string{plain.CombineDType, fp8.CombineDType})
+	assert.Positive(t, fp8.WireBytes)
+	assert.LessOrEqual(t, fp8.WireBytes, 0.6*plain.WireBytes)
+	assert.Equal(t, float64(32*8*2*(7168+56*4)), fp8.LogicalBytes)
+}
+
+func TestAStreamedBatchRegistersNoMoreForMoreTokens(t *testing.T) {
+	for _, flags := range []string{"--transport shm --threads 2", "--transport tcp --uneven --routing skewed" + perToken} {
+		t.Run(flags, func(t *testing.T) {
+			t.Parallel()
+			flags += " --iters 8 --warmup 0 --hidden 256 --chunk-tokens 16"
+			short, long := runOnCPU(t, flags+" --tokens 5"), runOnCPU(t, flags+" --tokens 1000")
+			assert.Equal(t, []int{1000, 16}, []int{long.Tokens, long.ChunkTokens})
+			assert.Equal(t, strings.Contains(flags, "--threads 2"), long.Threads == 2)
+			assert.Equal(t, short.RegisteredBytes, long.RegisteredBytes)
+		})
+	}
+}
+
 func TestRunTakesNoTokens(t *testing.T) {
 	t.Parallel()
+	assert.Zero(t, runOnCPU(t, "--iters 4 --tokens 0"+chunks).LogicalBytes)
 	assert.Zero(t, runOnCPU(t, "--iters 4 --tokens 0").LogicalBytes)
 }
 
@@ -185,6 +212,14 @@ func TestBadUsageExitsTwoWithTheCause(t *testing.T) {
 		"run --phased --transport shm":          {"--phased", "shm", "inproc"},
 		"run --device cpu --window host":        {"--window", "cpu"},
 		"run --layout batched --alignment 8":    {"batched"},
+		"run --layout per-token":                {"per-token", "--combine local"},
+		"run --alignment 8" + perToken:          {"--alignment", "per-token"},
+		"run --combine-dtype fp8-pow2":          {"fp8-pow2", "bf16"},
+		"run --chunk-tokens -1":                 {"--chunk-tokens", "-1"},
+		"run --chunk-tokens 65537":              {"--chunk-tokens", "65536"},
+		"run --tokens 65537" + chunks:           {"65537", "65536"},
+		"elastic" + chunks:                      {"--chunk-tokens"},
+		"run --threads -1":                      {"--threads", "-1"},
 		"run --model no-such-model":             {"no-such-model"},
 		"run --routing no-such-file":            {"no-such-file"},
 		"run --job lonely":                      {"--store"},
@@ -202,6 +237,7 @@ func TestBadUsageExitsTwoWithTheCause(t *testing.T) {
 		"diff one.json":                         {"NEW.json"},
 		"diff a.json b.json --threshold much":   {"--threshold"},
 		"launched-rank run 0 no-such-folder":    {"--store"},
+		"run --tokens 65536 --hidden 65536 --topk 64 --device cpu" + chunks:   {"needs", "available"},
 		"run --tokens 65536 --hidden 65536 --topk 64 --ranks 16 --device cpu": {"needs", "available"},
 	} {
 		t.Run(flags, func(t *testing.T) {
@@ -209,6 +245,12 @@ func TestBadUsageExitsTwoWithTheCause(t *testing.T) {
 			start(t, epbench(t), args(flags)).fails(2, words...)
 		})
 	}
+}
+
+func TestFlagsThatAGPUCannotTakeAreRefused(t *testing.T) {
+	t.Parallel()
+	start(t, epbenchSim(t), args("run --device cuda-sim --phased"+chunks)).fails(2, "--chunk-tokens", "--phased")
+	start(t, epbenchSim(t), args("run --device cuda-sim --threads 2")).fails(2, "--threads", "--device cpu")
 }
 
 func TestARankFindsBadUsageForAll(t *testing.T) {

@@ -73,11 +73,12 @@ func (s *setupFlags) resolve() (harness.Setup, error) {
 
 // addFormatFlags adds the options of a layer that do not depend on its shape.
 func addFormatFlags(flags *pflag.FlagSet, o *layer.Options) {
-	o.DType, o.Combine, o.Layout = "fp8", "exact", "contiguous"
+	o.DType, o.Combine, o.CombineDType, o.Layout = "fp8", "exact", "bf16", "contiguous"
 	addGroup(flags, func(f *pflag.FlagSet) {
 		choiceVar(f, &o.DType, "dtype", layer.DTypes, "the form in which tokens travel")
 		choiceVar(f, &o.Combine, "combine", layer.Combines, "where outputs are summed")
-		choiceVar(f, &o.Layout, "layout", layer.Layouts, "how received rows are arranged")
+		choiceVar(f, &o.CombineDType, "combine-dtype", layer.CombineDTypes, "the form in which outputs come back")
+		choiceVar(f, &o.Layout, "layout", layer.Layouts, "how received rows are arranged; per-token needs --combine local")
 		f.IntVar(&o.Alignment, "alignment", 1, "start each expert's contiguous rows at a multiple of `N`")
 		f.BoolVar(&o.Graph, "graph", false, "on a GPU, capture a round once and replay it")
 	})
@@ -88,6 +89,7 @@ func addEngineFlags(flags *pflag.FlagSet, o *layer.Options, s *setupFlags) {
 	flags.BoolVar(&s.Phased, "phased", false,
 		"run all ranks in this process on one GPU, each half taken by every rank in turn on one stream; times are per rank")
 	flags.BoolVar(&o.CopyOut, "copy-out", false, "have the experts write to a buffer of their own, and hand it over in each round")
+	flags.IntVar(&o.ChunkTokens, "chunk-tokens", 0, "stream each batch through buffers sized for `N` tokens a rank")
 }
 
 var defaultShape = workload.Shape{Hidden: 7168, Experts: 256, TopK: 8}
@@ -168,9 +170,20 @@ func addRoundFlags(flags *pflag.FlagSet, iters int) *roundFlags {
 	return r
 }
 
-// spec lowers the defaults for the simulator, whose rounds take long and whose times mean nothing.
+// longBatch is the tokens beyond which a streamed batch gets fewer rounds by default, so that a run takes no longer.
+const longBatch = 1024
+
+// spec lowers the defaults for long batches, and for the simulator, whose rounds take long and whose times mean nothing.
 func (r *roundFlags) spec(setup harness.Setup, w bench.Workload) bench.RunSpec {
 	spec := bench.RunSpec{Workload: w, Iters: r.iters, Warmup: r.warmup}
+	if w.ChunkTokens > 0 && w.Tokens > longBatch {
+		if !r.flags.Changed("iters") {
+			spec.Iters = max(spec.Iters*longBatch/w.Tokens, bench.Routings)
+		}
+		if !r.flags.Changed("warmup") {
+			spec.Warmup = spec.Warmup * longBatch / w.Tokens
+		}
+	}
 	if setup.Device == harness.Simulator && !r.flags.Changed("iters") {
 		spec.Iters = bench.Routings
 	}

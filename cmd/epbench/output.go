@@ -91,8 +91,8 @@ func describeTransport(p bench.Platform) string {
 }
 
 func describeLayer(o layer.Options) string {
-	text := fmt.Sprintf("hidden %d, %s, top-%d (%s), %s dispatch, %s combine, %s",
-		o.Hidden, bench.Count(o.Experts, "expert"), o.TopK, o.IDType, o.DType, o.Combine, o.Layout)
+	text := fmt.Sprintf("hidden %d, %s, top-%d (%s), %s dispatch, %s, %s",
+		o.Hidden, bench.Count(o.Experts, "expert"), o.TopK, o.IDType, o.DType, describeCombine(o), o.Layout)
 	if o.Alignment > 1 {
 		text += fmt.Sprintf(" aligned to %d", o.Alignment)
 	}
@@ -102,7 +102,17 @@ func describeLayer(o layer.Options) string {
 	return text + describeOutputs(o)
 }
 
+func describeCombine(o layer.Options) string {
+	if o.CombineDType == "fp8" {
+		return o.Combine + " combine in fp8"
+	}
+	return o.Combine + " combine"
+}
+
 func describeOutputs(o layer.Options) string {
+	if o.ChunkTokens > 0 {
+		return ", streamed in chunks of " + bench.Count(o.ChunkTokens, "token")
+	}
 	if o.CopyOut {
 		return ", outputs in the caller's buffer"
 	}

@@ -120,8 +120,8 @@ func pointCells(p bench.Point) []string {
 
 func printSweep(w io.Writer, r *bench.SweepReport) {
 	first := &r.Results[0]
-	field(w, "layer", "hidden %d, %s, top-%d, %s combine, %s routing%s",
-		first.Hidden, bench.Count(first.Experts, "expert"), first.TopK, first.Combine, first.Routing, describeOutputs(first.Options))
+	field(w, "layer", "hidden %d, %s, top-%d, %s, %s, %s routing%s",
+		first.Hidden, bench.Count(first.Experts, "expert"), first.TopK, describeCombine(first.Options), first.Layout, first.Routing, describeOutputs(first.Options))
 	field(w, "device", "%s, %s", describeDevice(first.Platform), bench.Count(r.Ranks, "rank"))
 	field(w, "method", "%d interleaved repeats of %s, by %s", r.Repeats, bench.Count(r.Iters, "round"), r.Clock)
 	rows := [][]string{append(pointColumns(),

@@ -8,7 +8,6 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
-	"github.com/epmesh/epmesh/ep"
 )
 
 // times are one rank's, in µs for each round.
@@ -166,11 +165,7 @@ func (c *eventClock) lineUp(ctx context.Context) error {
 	if c.rank.Setup.Ranks == 1 {
 		return nil
 	}
-	step, err := c.layer.Group.Dispatch(ctx, ep.Batch{Stream: c.rank.Device.Stream})
-	if err != nil {
-		return err
-	}
-	return step.Combine(ctx, ep.Tensor{})
+	return c.layer.EmptyStep(ctx)
 }
 
 // rest times eager halves, since an event inside the graph would slow the round that it splits, and then the copy.

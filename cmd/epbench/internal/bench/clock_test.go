@@ -52,5 +52,5 @@ func checkTimedRounds(t *testing.T, copyOut bool) {
 
 func TestLogicalBytesCountARepeatedExpertsRowOnce(t *testing.T) {
 	o := layer.Options{Hidden: 130, TopK: 3, DType: "fp8"}
-	assert.Equal(t, 3*(130+8)+4*260, logicalBytes(o, layer.Routing{IDs: []int64{4, 4, 1, -1, 4, -1}}))
+	assert.Equal(t, 3*(130+8)+4*260, logicalBytes(o, layer.Routing{IDs: []int64{4, 4, 1, -1, 4, -1}}, 1))
 }

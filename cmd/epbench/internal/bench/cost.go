@@ -18,15 +18,40 @@ type CostReport struct {
 }
 
 // countCost takes one more round, with routing 0. All ranks must call it, and the report is rank 0's.
-//
-// Rank 0 takes each half alone, after all have finished the half before. So what runs meanwhile is its own,
-// and no kernel has to poll twice, which makes the counts the same in every run.
-func countCost(ctx context.Context, r *harness.Rank, l *layer.Layer, inputs layer.Generated) (*CostReport, error) {
-	inputs.Round = 0
+// There is none for ranks that stream in one process, since their kernels must run at the same time.
+func countCost(ctx context.Context, r *harness.Rank, l *layer.Layer, inputs layer.Inputs) (*CostReport, error) {
+	count := countHalves
+	if l.ChunkTokens > 0 {
+		if count = countStream; r.Setup.Transport == harness.InProcess && r.Setup.Ranks > 1 {
+			return nil, nil
+		}
+	}
 	report := &CostReport{PeerRowBytes: uint64(peerRowBytes(l.Options, inputs, r.Setup.Ranks))}
 	if err := r.Meet(ctx); err != nil {
 		return nil, err
 	}
+	if err := count(ctx, r, l, &report.Cost); err != nil {
+		return nil, err
+	}
+	return report, l.Settle()
+}
+
+// countStream has all ranks take the round at once, each in a process of its own.
+func countStream(ctx context.Context, r *harness.Rank, l *layer.Layer, cost *harness.Cost) error {
+	return r.AddCost(cost, func() error {
+		if err := l.Dispatch(ctx, 0); err != nil {
+			return err
+		}
+		if err := l.Combine(ctx, 0); err != nil {
+			return err
+		}
+		return r.Device.Synchronize()
+	})
+}
+
+// countHalves has rank 0 take each half alone, after all have finished the half before. So what runs meanwhile is
+// its own, and no kernel has to poll twice, which makes the counts the same in every run.
+func countHalves(ctx context.Context, r *harness.Rank, l *layer.Layer, cost *harness.Cost) error {
 	for _, half := range layer.WholeStep {
 		take := func() error {
 			if err := l.Take(ctx, half, 0); err != nil {
@@ -36,7 +61,7 @@ func countCost(ctx context.Context, r *harness.Rank, l *layer.Layer, inputs laye
 		}
 		var err error
 		if r.Rank == 0 {
-			err = r.AddCost(&report.Cost, take)
+			err = r.AddCost(cost, take)
 		}
 		if err == nil {
 			err = r.Meet(ctx)
@@ -48,10 +73,10 @@ func countCost(ctx context.Context, r *harness.Rank, l *layer.Layer, inputs laye
 			err = r.Meet(ctx)
 		}
 		if err != nil {
-			return nil, err
+			return err
 		}
 	}
-	return report, l.Settle()
+	return nil
 }
 
 // peerRowBytes counts each token that another rank sends to rank 0 once, with its scales, and an output for
@@ -69,9 +94,9 @@ func peerRowBytes(o layer.Options, inputs layer.Inputs, ranks int) (total int) {
 			}
 			switch {
 			case source == 0 && o.Combine == "local":
-				total += 2 * o.Hidden * len(slices.Compact(slices.Sorted(slices.Values(targets))))
+				total += o.ReturnedBytes() * len(slices.Compact(slices.Sorted(slices.Values(targets))))
 			case source == 0:
-				total += 2 * o.Hidden * len(targets)
+				total += o.ReturnedBytes() * len(targets)
 			case slices.Contains(targets, 0):
 				total += row + scales
 			}

@@ -90,7 +90,8 @@ func replayRank(ctx context.Context, r *harness.Rank, spec replaySpec) (report R
 	if err := r.Agree(ctx, append(spec.Settings(), harness.Flag("--seed", spec.Seed), harness.Flag("an input with the digest", contents))...); err != nil {
 		return report, err
 	}
-	l, err := layer.Open(ctx, r, spec.Options, 1, true)
+	decoys := []layer.Inputs{decoy{spec.Options, spec.Seed, 0}, decoy{spec.Options, spec.Seed, 1}}
+	l, err := layer.Open(ctx, r, spec.Options, 1, true, decoys[0], decoys[1], c)
 	if err == nil {
 		err = r.Meet(ctx) // all have allocated
 	}
@@ -99,8 +100,8 @@ func replayRank(ctx context.Context, r *harness.Rank, spec replaySpec) (report R
 	}
 
 	var wrong [3]string
-	for round := range 2 {
-		if _, wrong[round], err = l.Verify(ctx, decoy{spec.Options, spec.Seed, round}, layer.Gains(spec.Experts), nil); err != nil {
+	for round, inputs := range decoys {
+		if _, wrong[round], err = l.Verify(ctx, inputs, layer.Gains(spec.Experts), nil); err != nil {
 			return report, err
 		}
 	}

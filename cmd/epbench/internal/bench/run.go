@@ -13,6 +13,7 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/reference"
 )
 
 // Routings is how many routings the timed rounds rotate through.
@@ -76,16 +77,19 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	if err := r.Agree(ctx, slices.Concat(spec.Context, spec.Settings(inputs), rounds)...); err != nil {
 		return report, err
 	}
-	l, err := layer.Open(ctx, r, spec.Options, Routings, spec.Uneven)
+	played := make([]layer.Inputs, Routings+2) // the timed rounds', and those of the two that are verified
+	for inputs.Round = range played {
+		played[inputs.Round] = inputs
+	}
+	l, err := layer.Open(ctx, r, spec.Options, Routings, spec.Uneven, played...)
 	if err != nil {
 		return report, err
 	}
 	ours := tally{Device: r.Setup.Device}
 	routings := make([]layer.Routing, Routings)
 	for i := range routings {
-		inputs.Round = i
-		routings[i] = inputs.Routing(r.Rank)
-		ours.LogicalBytes += float64(logicalBytes(spec.Options, routings[i])) / Routings
+		routings[i] = played[i].Routing(r.Rank)
+		ours.LogicalBytes += float64(logicalBytes(spec.Options, routings[i], r.Setup.Ranks)) / Routings
 	}
 	// A round must at least read its tokens, write their rows, read their outputs and write the sums.
 	// A copy reads and writes each byte, so one of half that size makes as much traffic.
@@ -100,13 +104,12 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	r.Progress.Expect(spec.Iters)
 
 	verify := func(round int) (wrong string, err error) {
-		inputs.Round = round
-		_, wrong, err = l.Verify(ctx, inputs, layer.Gains(spec.Experts), nil)
+		_, wrong, err = l.Verify(ctx, played[round], layer.Gains(spec.Experts), nil)
 		return wrong, err
 	}
 	before, err := verify(Routings)
 	if err == nil {
-		err = prepare(ctx, l, inputs, routings[:min(Routings, max(spec.Iters, spec.Warmup))]) // those that rounds will use
+		err = prepare(ctx, l, played[Routings], routings[:min(Routings, max(spec.Iters, spec.Warmup))]) // those that rounds will use
 	}
 	if err != nil {
 		return report, err
@@ -118,7 +121,7 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	}
 	var cost *CostReport
 	if r.Setup.Device == harness.Simulator {
-		if cost, err = countCost(ctx, r, l, inputs); err != nil {
+		if cost, err = countCost(ctx, r, l, played[0]); err != nil {
 			return report, err
 		}
 	}
@@ -131,6 +134,9 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 		Outcome: OutcomeOf(cmp.Or(before, after)), Platform: PlatformOf(r), Workload: spec.Workload, RoutingDigest: routingDigest(inputs),
 	}}
 	report.Clock, report.Halves = clock.describe()
+	if r.Setup.Device == harness.Simulator && cost == nil {
+		report.Notes = append(report.Notes, "there is no cost: ranks that stream in one process cannot be counted apart, so use --transport shm")
+	}
 	if err := collect(ctx, r, &report, times, ours); err != nil || r.Rank != 0 {
 		return RunReport{Measurement: Measurement{Outcome: report.Outcome}}, err
 	}
@@ -141,15 +147,21 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 }
 
 // logicalBytes counts each row that the routing delivers, and an output for each slot that is not empty.
-func logicalBytes(o layer.Options, routing layer.Routing) (total int) {
+// In the per-token layout there is one of each for every rank that a token goes to.
+func logicalBytes(o layer.Options, routing layer.Routing, ranks int) (total int) {
 	row, scales := o.RowBytes()
+	owners := reference.DefaultOwners(o.Experts, ranks)
 	for slot, id := range routing.IDs {
 		if id < 0 {
 			continue
 		}
-		total += 2 * o.Hidden
-		if !slices.Contains(routing.IDs[slot-slot%o.TopK:slot], id) {
-			total += row + scales
+		sharesRow := func(other int64) bool {
+			return other == id || o.PerToken() && other >= 0 && owners[other] == owners[id]
+		}
+		if !slices.ContainsFunc(routing.IDs[slot-slot%o.TopK:slot], sharesRow) {
+			total += row + scales + o.ReturnedBytes()
+		} else if !o.PerToken() {
+			total += o.ReturnedBytes()
 		}
 	}
 	return total
@@ -157,7 +169,7 @@ func logicalBytes(o layer.Options, routing layer.Routing) (total int) {
 
 // prepare loads the timed rounds' inputs, and takes a step with each routing that writes real values to every
 // row of outputs that it uses. Otherwise combine would read untouched pages, which all share one page of zeros.
-func prepare(ctx context.Context, l *layer.Layer, inputs layer.Generated, routings []layer.Routing) error {
+func prepare(ctx context.Context, l *layer.Layer, inputs layer.Inputs, routings []layer.Routing) error {
 	output := make([]uint16, l.Hidden)
 	if err := cmp.Or(l.SetTokens(inputs, l.Tokens), inputs.Row(output, 0, 0)); err != nil {
 		return err

@@ -7,8 +7,6 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/dtype"
-	"github.com/epmesh/epmesh/internal/reference"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -99,10 +97,7 @@ func (j *judge) expect(b *batch, owners []int) error {
 	if b.want != nil && (!local || slices.Equal(owners, b.owners)) {
 		return nil
 	}
-	one := reference.Layer{
-		Hidden: j.Hidden, TopK: j.TopK, Element: dtype.BF16, Gains: j.gains,
-		Wire: map[string]reference.Wire{"bf16": reference.Plain, "fp8": reference.FP8, "fp8-pow2": reference.FP8Pow2}[j.DType],
-	}
+	one := j.Reference(j.gains)
 	if local {
 		one.Owners = make([]int, j.Experts)
 	}

@@ -152,6 +152,16 @@ func (d *Device) Alloc(size int) (Buffer, error) {
 	return Buffer{Address: address, Size: size}, nil
 }
 
+// Allocator returns an Alloc that puts its error in *err, and does nothing once there is one.
+func (d *Device) Allocator(err *error) func(size int) Buffer {
+	return func(size int) (b Buffer) {
+		if *err == nil {
+			b, *err = d.Alloc(size)
+		}
+		return b
+	}
+}
+
 // Write copies data to the start of dst, after the work on the stream, and waits for that.
 func (d *Device) Write(dst Buffer, data []byte) error {
 	switch {

@@ -115,10 +115,8 @@ func (c *Checker) Result(ctx context.Context, y []uint16, skip ...int) error {
 	if len(y) != tokens*o.Hidden {
 		c.fail("the result has %d values, but should have %d", len(y), tokens*o.Hidden)
 	}
-	one := reference.Layer{
-		Hidden: o.Hidden, TopK: o.TopK, Element: dtype.BF16, X: make([]uint16, o.Hidden), Gains: c.gains,
-		Wire: map[string]reference.Wire{"bf16": reference.Plain, "fp8": reference.FP8, "fp8-pow2": reference.FP8Pow2}[o.DType],
-	}
+	one := o.Reference(c.gains)
+	one.X = make([]uint16, o.Hidden)
 	if o.Combine == "local" {
 		one.Owners = c.owners
 	}

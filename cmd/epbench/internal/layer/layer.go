@@ -16,13 +16,14 @@ type Layer struct {
 	rank    *harness.Rank
 	device  *harness.Device
 	x, y    harness.Buffer
-	outputs harness.Buffer // with CopyOut
+	outputs harness.Buffer // with CopyOut or ChunkTokens
 	feeds   []feed         // one for each routing, and last the one that graphs read
 	step    ep.Step        // the latest
+	stream  *stream        // with ChunkTokens, in place of steps
 
 	// With Graph: the captured round and the tensors that it fills. Of phased ranks, rank 0 replays for all.
 	replay   func() error
-	captured tensors
+	captured ep.Buffers
 
 	scratch scratch
 }
@@ -45,8 +46,8 @@ func (o Options) routingOffsets() (ids, weights, end int) {
 
 // Open opens a group for the options on the rank's mesh, allocates room for the rank's tokens and for a number of
 // routings, and with Graph captures a round. Unless uneven is set, every routing for that graph must have
-// Options.Tokens tokens.
-func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven bool) (*Layer, error) {
+// Options.Tokens tokens. With ChunkTokens, the layer has room for what it receives from any of the inputs.
+func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven bool, inputs ...Inputs) (*Layer, error) {
 	config := o.Config()
 	config.Device = r.Device.Kernels
 	group, err := ep.Open(ctx, r.Mesh, config)
@@ -54,6 +55,9 @@ func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven 
 		return nil, err
 	}
 	l, err := allocate(r, group, o, routings)
+	if err == nil && o.ChunkTokens > 0 {
+		err = l.allocateStream(inputs)
+	}
 	if err != nil || !o.Graph {
 		return l, err
 	}
@@ -64,12 +68,7 @@ func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven 
 func allocate(r *harness.Rank, group *ep.Group, o Options, routings int) (*Layer, error) {
 	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings+1)}
 	outputBytes, err := o.outputBytes(r.Setup.Ranks)
-	alloc := func(size int) (b harness.Buffer) {
-		if err == nil {
-			b, err = l.device.Alloc(size)
-		}
-		return b
-	}
+	alloc := l.device.Allocator(&err)
 	_, _, routingBytes := o.routingOffsets()
 	l.x, l.y, l.outputs = alloc(2*o.Tokens*o.Hidden), alloc(2*o.Tokens*o.Hidden), alloc(outputBytes)
 	for i := range l.feeds {
@@ -89,7 +88,7 @@ func (l *Layer) captureRound(ctx context.Context) (err error) {
 		if err := l.Dispatch(ctx, l.selected()); err != nil {
 			return err
 		}
-		l.captured = l.tensorsOf(l.step)
+		l.captured = l.tensors()
 		return l.Combine(ctx, l.selected())
 	})
 	return err

@@ -3,22 +3,30 @@
 package layer
 
 import (
+	"cmp"
+
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/dtype"
 	"github.com/epmesh/epmesh/internal/hostmem"
 	"github.com/epmesh/epmesh/internal/reference"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // The values that the fields of Options take.
 var (
-	DTypes   = []string{"bf16", "fp8", "fp8-pow2"}
-	Combines = []string{"exact", "local"}
-	Layouts  = []string{"contiguous", "batched"}
-	IDTypes  = []string{"int16", "int32", "int64", "uint32"}
+	DTypes        = []string{"bf16", "fp8", "fp8-pow2"}
+	Combines      = []string{"exact", "local"}
+	CombineDTypes = []string{"bf16", "fp8"}
+	Layouts       = []string{"contiguous", batched, perToken}
+	IDTypes       = []string{"int16", "int32", "int64", "uint32"}
 )
 
+const batched, perToken = "batched", "per-token"
+
 var (
+	layouts = map[string]ep.Layout{batched: ep.Batched, perToken: ep.PerToken}
 	wires   = map[string]ep.Wire{"bf16": ep.Plain, "fp8": ep.FP8, "fp8-pow2": ep.FP8Pow2}
 	idTypes = map[string]ep.DType{"int16": ep.I16, "int32": ep.I32, "int64": ep.I64, "uint32": ep.U32}
 )
@@ -31,28 +39,37 @@ type Options struct {
 	TopK    int    `json:"topk"`
 	IDType  string `json:"topk_dtype"`
 
-	DType     string `json:"dtype"`
-	Combine   string `json:"combine"`
-	Layout    string `json:"layout"`
-	Alignment int    `json:"alignment"`
-	Graph     bool   `json:"graph"`
+	DType   string `json:"dtype"`
+	Combine string `json:"combine"`
+	// CombineDType is empty, which means bf16, in reports that are older than its flag.
+	CombineDType string `json:"combine_dtype"`
+	Layout       string `json:"layout"`
+	Alignment    int    `json:"alignment"`
+	Graph        bool   `json:"graph"`
 	// CopyOut has the experts write to a buffer of the caller's, which each step is then handed.
 	CopyOut bool `json:"copy_out,omitempty"`
+	// ChunkTokens, if not 0, streams each batch through a group that has room for so many tokens.
+	ChunkTokens int `json:"chunk_tokens,omitempty"`
 }
 
 // Config returns the group's configuration, but for its device.
 func (o Options) Config() ep.Config {
 	config := ep.Config{
-		Experts: o.Experts, TopK: o.TopK, Hidden: o.Hidden, MaxTokens: max(o.Tokens, 1),
-		Wire: wires[o.DType], Alignment: o.Alignment,
+		Experts: o.Experts, TopK: o.TopK, Hidden: o.Hidden, MaxTokens: cmp.Or(o.ChunkTokens, max(o.Tokens, 1)),
+		Wire: wires[o.DType], CombineWire: wires[o.CombineDType], Layout: layouts[o.Layout], Alignment: o.Alignment, StreamOnly: o.ChunkTokens > 0,
 	}
 	if o.Combine == "local" {
 		config.Combine = ep.Local
 	}
-	if o.Layout == "batched" {
-		config.Layout = ep.Batched
-	}
 	return config
+}
+
+// Reference returns the reference's layer for these options and gains, without tokens or owners.
+func (o Options) Reference(gains []float32) reference.Layer {
+	return reference.Layer{
+		Hidden: o.Hidden, TopK: o.TopK, Element: dtype.BF16, Gains: gains, CombineFP8: o.CombineDType == "fp8",
+		Wire: map[string]reference.Wire{"bf16": reference.Plain, "fp8": reference.FP8, "fp8-pow2": reference.FP8Pow2}[o.DType],
+	}
 }
 
 // Settings lists the options for harness.Rank.Agree.
@@ -62,6 +79,7 @@ func (o Options) Settings() []harness.Setting {
 		harness.Flag("--topk", o.TopK), harness.Flag("--topk-dtype", o.IDType), harness.Flag("--dtype", o.DType),
 		harness.Flag("--combine", o.Combine), harness.Flag("--layout", o.Layout), harness.Flag("--alignment", o.Alignment),
 		harness.Flag("--graph", o.Graph), harness.Flag("--copy-out", o.CopyOut),
+		harness.Flag("--combine-dtype", cmp.Or(o.CombineDType, "bf16")), harness.Flag("--chunk-tokens", o.ChunkTokens),
 	}
 }
 
@@ -73,14 +91,28 @@ func (o Options) RowBytes() (row, scales int) {
 	return o.Hidden, 4 * reference.Blocks(o.Hidden)
 }
 
-// outputBytes returns the size of the caller's buffer for outputs, if there is one. It must be allocated before
+// ReturnedBytes returns the size of a row that a combine brings back, with its scales.
+func (o Options) ReturnedBytes() int {
+	if o.CombineDType == "fp8" {
+		return o.Hidden + 4*reference.Blocks(o.Hidden)
+	}
+	return 2 * o.Hidden
+}
+
+// PerToken reports whether a rank gets one row for each token, and not one for each of the token's experts there.
+func (o Options) PerToken() bool { return o.Layout == perToken }
+
+// localExperts returns the most experts that the default placement gives a rank.
+func (o Options) localExperts(ranks int) int { return (o.Experts + ranks - 1) / ranks }
+
+// outputBytes returns the size of the buffer for outputs that CopyOut asks for. It must be allocated before
 // any step has shown its Out, but a window for one step in flight holds the largest, and little else.
 func (o Options) outputBytes(ranks int) (int, error) {
-	if !o.CopyOut {
+	if !o.CopyOut || o.ChunkTokens > 0 {
 		return 0, nil
 	}
 	config := o.Config()
-	config.InFlight = 1
+	config.InFlight, config.CombineWire = 1, ep.Plain // peers then read Out itself
 	size, err := ep.SizeOf(config, ranks)
 	return size.Window, err
 }
@@ -91,6 +123,16 @@ func (o Options) Check(setup harness.Setup, extra int) error {
 	switch {
 	case o.Tokens < 0:
 		return usage.Errorf("--tokens is %d but must not be negative", o.Tokens)
+	case o.ChunkTokens < 0 || o.ChunkTokens > wire.MaxTokens:
+		return usage.Errorf("--chunk-tokens is %d, outside 1..%d (use 0 for no chunks)", o.ChunkTokens, wire.MaxTokens)
+	case o.Tokens > wire.MaxTokens:
+		return usage.Errorf("--tokens is %d but a rank may have at most %d", o.Tokens, wire.MaxTokens)
+	case o.ChunkTokens > 0 && setup.Phased:
+		return usage.Errorf("--chunk-tokens cannot go with --phased, since a rank waits for its peers between chunks: leave one out")
+	case o.PerToken() && o.Combine != "local":
+		return usage.Errorf("--layout per-token returns one sum from each rank, so it needs --combine local, not %s", o.Combine)
+	case o.PerToken() && o.Alignment > 1:
+		return usage.Errorf("--alignment is %d but --layout per-token has none: leave it out", o.Alignment)
 	case o.Alignment < 1:
 		return usage.Errorf("--alignment is %d but must be at least 1", o.Alignment)
 	case o.Graph && setup.Device == harness.CPU:
@@ -113,11 +155,15 @@ func (o Options) hostMemory(setup harness.Setup, size ep.Size) (reserved, touche
 	const runtime = 32 << 20 // Go's and UCX's own
 	row, scales := o.RowBytes()
 	in, out, slots := row+scales, 2*o.Hidden, o.Tokens*o.TopK
+	rows := slots // that the average rank receives
 	inboxes := 0
 	if setup.Transport == "tcp" || setup.Transport == "rma" {
 		inboxes = (setup.Ranks - 1) * size.Inbox
 	}
 	checking := runtime + o.Tokens*(3*out+setup.Ranks*in)
+	if o.PerToken() { // the experts' outputs wait on the host to be summed
+		rows, checking = o.Tokens*min(o.TopK, setup.Ranks), checking+slots*out
+	}
 	if setup.Device == harness.CUDA && setup.Phased && setup.Window != "host" { // nobody reads the host's window
 		return size.Window, checking
 	}
@@ -125,12 +171,25 @@ func (o Options) hostMemory(setup harness.Setup, size ep.Size) (reserved, touche
 		return size.Window + inboxes, size.Window + inboxes + checking
 	}
 	reserved = size.Window + size.Private + inboxes
-	touched = slots*(in+out) + o.Tokens*(in+setup.Ranks*out)
+	if o.ChunkTokens > 0 { // chunks fill the group's buffers, and the rows are in the layer's own
+		touched = reserved + rows*(in+out)
+		if o.Layout == batched {
+			rows = o.localExperts(setup.Ranks) * o.Tokens * min(o.TopK, setup.Ranks)
+		}
+		if reserved += rows * (in + out); setup.Device == harness.Simulator {
+			touched = reserved
+		}
+		return reserved, touched + checking
+	}
+	touched = rows*(in+out) + o.Tokens*(in+setup.Ranks*out)
 	if o.CopyOut {
-		touched += slots * out
+		touched += rows * out
+	}
+	if o.CombineDType == "fp8" {
+		touched += rows * o.ReturnedBytes()
 	}
 	if inboxes > 0 {
-		touched += slots*out + setup.Ranks*o.Tokens*in
+		touched += rows*o.ReturnedBytes() + setup.Ranks*o.Tokens*in
 	}
 	if setup.Device == harness.Simulator { // which poisons all that it allocates
 		touched = reserved

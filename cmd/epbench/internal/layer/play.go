@@ -41,17 +41,26 @@ func (o Options) StandIn(gains []float32) Experts {
 	}
 }
 
-// tensors are a step's, which on a GPU outlast it. Out is where the experts write.
-type tensors struct{ in, scales, out, counts, offsets, sources ep.Tensor }
+// tensorsOf returns a step's tensors, which on a GPU outlast it. Out is where the experts write.
+func (l *Layer) tensorsOf(s ep.Step) ep.Buffers {
+	return ep.Buffers{
+		In: s.In(), Scales: s.Scales(), Out: l.outputsOf(s), Counts: s.Counts(), Offsets: s.Offsets(), Sources: s.Sources(),
+		InExperts: s.InExperts(), InWeights: s.InWeights(),
+	}
+}
 
-func (l *Layer) tensorsOf(s ep.Step) tensors {
-	return tensors{s.In(), s.Scales(), l.outputsOf(s), s.Counts(), s.Offsets(), s.Sources()}
+// tensors returns those of the latest dispatch.
+func (l *Layer) tensors() ep.Buffers {
+	if l.stream != nil {
+		return l.stream.tensors
+	}
+	return l.tensorsOf(l.step)
 }
 
 // scratch holds the host's copies of device memory.
 type scratch struct {
-	rows, scales, counts, offsets, sources, y []byte
-	outputs                                   []uint16
+	rows, scales, counts, offsets, sources, ids, weights, y []byte
+	outputs                                                 []uint16
 }
 
 // Play takes one whole step with routing i, through the graph if there is one, and returns its result, valid
@@ -90,7 +99,7 @@ func (l *Layer) playEagerly(ctx context.Context, i int, experts Experts) error {
 	}
 	err := l.takePart(ctx, i, l.Dispatch, DispatchSend, DispatchReceive)
 	if err == nil {
-		err = l.serve(ctx, l.tensorsOf(l.step), experts)
+		err = l.serve(ctx, l.tensors(), experts)
 	}
 	if err == nil {
 		err = l.lineUp(ctx)
@@ -134,7 +143,7 @@ func (l *Layer) playGraph(ctx context.Context, i int, experts Experts) error {
 		if pass == 0 {
 			err = l.serve(ctx, l.captured, func(got *Received, outputs []uint16) { digest(got); experts(got, outputs) })
 		} else {
-			err = l.visit(ctx, l.captured, func(got *Received, _ int) error { digest(got); return nil })
+			err = l.inspect(ctx, &l.captured, digest)
 		}
 		if err != nil {
 			return err
@@ -147,41 +156,66 @@ func (l *Layer) playGraph(ctx context.Context, i int, experts Experts) error {
 }
 
 // serve runs the experts on a step's rows, and writes their outputs.
-func (l *Layer) serve(ctx context.Context, t tensors, experts Experts) error {
-	return l.visit(ctx, t, func(got *Received, first int) error {
-		out := harness.BufferOf(t.out).Slice(2*first*l.Hidden, 2*got.Count*l.Hidden)
-		if out.Address == 0 {
-			experts(got, harness.As[uint16](out.Host))
-			return nil
-		}
-		if len(l.scratch.outputs) < out.Size/2 {
-			l.scratch.outputs = make([]uint16, out.Size/2)
-		}
-		outputs := l.scratch.outputs[:out.Size/2]
-		experts(got, outputs)
-		return l.device.Write(out, harness.Bytes(outputs))
+func (l *Layer) serve(ctx context.Context, t ep.Buffers, experts Experts) error {
+	if l.PerToken() {
+		return l.serveTokens(ctx, &t, experts)
+	}
+	return l.visit(ctx, &t, func(got *Received, first int) error {
+		return l.writeOutputs(t.Out, first, got.Count, func(outputs []uint16) { experts(got, outputs) })
 	})
 }
 
-// visit reads each local expert's rows from a step's tensors, and gives them and their position to see.
-func (l *Layer) visit(ctx context.Context, t tensors, see func(got *Received, first int) error) (err error) {
-	read := func(tensor ep.Tensor, offset, size int, scratch *[]byte) (data []byte) {
-		if err == nil {
-			data, err = l.device.Read(harness.BufferOf(tensor).Slice(offset, size), scratch)
+// inspect shows each local expert's rows to see.
+func (l *Layer) inspect(ctx context.Context, t *ep.Buffers, see func(*Received)) error {
+	if !l.PerToken() {
+		return l.visit(ctx, t, func(got *Received, _ int) error { see(got); return nil })
+	}
+	tokens, err := l.readTokens(t)
+	if err != nil {
+		return err
+	}
+	return l.visitTokens(ctx, &tokens, see)
+}
+
+// writeOutputs has fill set count rows of out, from row first on.
+func (l *Layer) writeOutputs(out ep.Tensor, first, count int, fill func([]uint16)) error {
+	to := harness.BufferOf(out).Slice(2*first*l.Hidden, 2*count*l.Hidden)
+	if to.Address == 0 {
+		fill(harness.As[uint16](to.Host))
+		return nil
+	}
+	if len(l.scratch.outputs) < to.Size/2 {
+		l.scratch.outputs = make([]uint16, to.Size/2)
+	}
+	outputs := l.scratch.outputs[:to.Size/2]
+	fill(outputs)
+	return l.device.Write(to, harness.Bytes(outputs))
+}
+
+// reader returns a function that reads part of a tensor. It puts its error in *err, and does nothing once there is one.
+func (l *Layer) reader(err *error) func(tensor ep.Tensor, offset, size int, scratch *[]byte) []byte {
+	return func(tensor ep.Tensor, offset, size int, scratch *[]byte) (data []byte) {
+		if *err == nil {
+			data, *err = l.device.Read(harness.BufferOf(tensor).Slice(offset, size), scratch)
 		}
 		return data
 	}
-	counts := harness.As[int32](read(t.counts, 0, t.counts.ByteSize(), &l.scratch.counts))
-	offsets := harness.As[int32](read(t.offsets, 0, t.offsets.ByteSize(), &l.scratch.offsets))
-	sources := harness.As[int32](read(t.sources, 0, t.sources.ByteSize(), &l.scratch.sources))
+}
+
+// visit reads each local expert's rows in a layout that keeps them together, and gives them and their position to see.
+func (l *Layer) visit(ctx context.Context, t *ep.Buffers, see func(got *Received, first int) error) (err error) {
+	read := l.reader(&err)
+	counts := harness.As[int32](read(t.Counts, 0, t.Counts.ByteSize(), &l.scratch.counts))
+	offsets := harness.As[int32](read(t.Offsets, 0, t.Offsets.ByteSize(), &l.scratch.offsets))
+	sources := harness.As[int32](read(t.Sources, 0, t.Sources.ByteSize(), &l.scratch.sources))
 	if err != nil {
 		return err
 	}
 	width, scaleWidth := l.RowBytes()
 	for i, expert := range l.Group.Placement().Local() {
 		count, first, next := int(counts[i]), int(offsets[i]), int(offsets[i+1])
-		if l.Layout == "batched" {
-			first, next = i*t.in.Dim(1), (i+1)*t.in.Dim(1)
+		if l.Layout == batched {
+			first, next = i*t.In.Dim(1), (i+1)*t.In.Dim(1)
 		}
 		if count < 0 || first < 0 || first+count > next || 2*next > len(sources) {
 			return fmt.Errorf("rank %d, expert %d: %d rows are said to lie in rows %d to %d of %d",
@@ -189,8 +223,8 @@ func (l *Layer) visit(ctx context.Context, t tensors, see func(got *Received, fi
 		}
 		got := Received{
 			Expert: expert, Count: count,
-			Rows:    read(t.in, first*width, count*width, &l.scratch.rows),
-			Scales:  harness.As[float32](read(t.scales, first*scaleWidth, count*scaleWidth, &l.scratch.scales)),
+			Rows:    read(t.In, first*width, count*width, &l.scratch.rows),
+			Scales:  harness.As[float32](read(t.Scales, first*scaleWidth, count*scaleWidth, &l.scratch.scales)),
 			Sources: sources[2*first : 2*(first+count)], Padding: sources[2*(first+count) : 2*next],
 		}
 		if err == nil {

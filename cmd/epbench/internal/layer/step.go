@@ -23,19 +23,40 @@ var WholeStep = [...]Half{DispatchSend, DispatchReceive, CombineSend, CombineRec
 
 // Dispatch starts a step with routing i, and receives its rows.
 func (l *Layer) Dispatch(ctx context.Context, i int) (err error) {
+	if l.stream != nil {
+		return l.streamOut(ctx, &l.feeds[i].batch)
+	}
 	l.step, err = l.Group.Dispatch(ctx, l.feeds[i].batch)
 	return err
 }
 
 // Combine hands over the outputs, and ends the step that Dispatch started with routing i.
 func (l *Layer) Combine(ctx context.Context, i int) error {
+	if l.stream != nil {
+		return l.streamBack(ctx, l.feeds[i].y)
+	}
 	if err := l.handOver(); err != nil {
 		return err
 	}
 	return l.step.Combine(ctx, l.feeds[i].y)
 }
 
+// EmptyStep takes a step without tokens, which a GPU only enqueues.
+func (l *Layer) EmptyStep(ctx context.Context) error {
+	batch := ep.Batch{Stream: l.device.Stream}
+	if l.stream != nil {
+		_, err := l.route(ctx, &batch, 1)
+		return err
+	}
+	step, err := l.Group.Dispatch(ctx, batch)
+	if err != nil {
+		return err
+	}
+	return step.Combine(ctx, ep.Tensor{})
+}
+
 // Take takes one half of a step with routing i. The outputs are handed over as part of CombineSend.
+// A batch that is streamed has no halves.
 func (l *Layer) Take(ctx context.Context, half Half, i int) (err error) {
 	switch half {
 	case DispatchSend:
@@ -120,7 +141,7 @@ func (p Phased) Capture(ctx context.Context, halves ...Half) (replay func() erro
 			}
 			if half == DispatchReceive {
 				for _, l := range p {
-					l.captured = l.tensorsOf(l.step)
+					l.captured = l.tensors()
 				}
 			}
 		}

@@ -15,7 +15,7 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// batch is one rank's routing in one step. It has ids and weights for MaxTokens, however few tokens count.
+// batch is one rank's routing in one step. It has ids and weights for the most tokens, however few tokens count.
 type batch struct {
 	rank, step   int
 	tokens, topK int
@@ -37,16 +37,19 @@ type payload struct {
 
 // expectation is one step as all ranks take it. It follows from the seed, so each rank works it out alone.
 type expectation struct {
-	*scenario
-	seed    uint64
-	step    int
-	gains   []float32
-	holders ep.Table // in order
-	batches []batch  // by rank
-	sent    map[[2]int32]payload
+	*scenario // whose config has the step's own format
+	seed      uint64
+	step      int
+	gains     []float32
+	holders   ep.Table // in order
+	batches   []batch  // by rank
+	sent      map[[2]int32]payload
 }
 
 func expect(s *scenario, seed uint64, step int, ranks []int) (*expectation, error) {
+	if s.formats != nil {
+		s = s.withFormat(s.formats[step])
+	}
 	c := &s.config
 	e := &expectation{scenario: s, seed: seed, step: step, gains: layer.Gains(c.Experts), sent: map[[2]int32]payload{}}
 	routing, err := workload.LoadRouting("skewed")
@@ -58,8 +61,8 @@ func expect(s *scenario, seed uint64, step int, ranks []int) (*expectation, erro
 		return nil, err
 	}
 	for _, rank := range ranks {
-		drawn := layer.Generated{Router: router, Seed: seed, Round: step, Tokens: c.MaxTokens}.Routing(rank)
-		b := batch{rank: rank, step: step, tokens: c.MaxTokens, topK: c.TopK, ids: drawn.IDs, weights: drawn.Weights}
+		drawn := layer.Generated{Router: router, Seed: seed, Round: step, Tokens: s.tokens()}.Routing(rank)
+		b := batch{rank: rank, step: step, tokens: s.tokens(), topK: c.TopK, ids: drawn.IDs, weights: drawn.Weights}
 		if s.edit != nil {
 			s.edit(&b)
 		}
@@ -78,9 +81,16 @@ func expect(s *scenario, seed uint64, step int, ranks []int) (*expectation, erro
 	return e, err
 }
 
+func (s *scenario) withFormat(f ep.Format) *scenario {
+	other := *s
+	c := &other.config
+	c.Wire, c.RowBytes, c.ScaleBytes, c.ScaleLayout = f.Wire, f.RowBytes, f.ScaleBytes, f.ScaleLayout
+	return &other
+}
+
 func (s *scenario) element() dtype.Type { return dtype.Type(cmp.Or(s.config.Element, ep.BF16)) }
 
-// row returns a token's values. Tokens past MaxTokens serve as addends.
+// row returns a token's values. Tokens past the batch's serve as addends.
 func (e *expectation) row(rank, token int) []uint16 {
 	row := make([]uint16, e.config.Hidden)
 	workload.Key{Seed: e.seed, Rank: rank, Round: e.step}.Row(row, token)
@@ -99,7 +109,7 @@ func (e *expectation) addendRow(rank, token int) []uint16 {
 	if !e.addend {
 		return nil
 	}
-	return e.row(rank, e.config.MaxTokens+token)
+	return e.row(rank, e.tokens()+token)
 }
 
 func (e *expectation) payload(rank, token int) payload {
@@ -155,12 +165,41 @@ func (e *expectation) sources(rank int) map[int][]int32 {
 	return sources
 }
 
+// arrivals returns the source rank and token of each token that a rank must receive.
+func (e *expectation) arrivals(rank int) (sources []int32) {
+	for _, b := range e.batches {
+		for token := range b.tokens {
+			if slices.ContainsFunc(e.served(rank, b.rank, token), func(id int64) bool { return id >= 0 }) {
+				sources = append(sources, int32(b.rank), int32(token))
+			}
+		}
+	}
+	return sources
+}
+
+// served returns a token's ids, with -1 for those that a rank does not serve.
+func (e *expectation) served(rank, source, token int) []int64 {
+	ids := slices.Clone(e.batches[source].ids[token*e.config.TopK:][:e.config.TopK])
+	for k, id := range ids {
+		if id >= 0 && e.holder(source, token, int(id)) != rank {
+			ids[k] = -1
+		}
+	}
+	return ids
+}
+
+// slabRows returns the SlabRows of a rank's calls.
+func (e *expectation) slabRows(rank int) int {
+	if !e.slab {
+		return 0
+	}
+	return max(len(e.arrivals(rank))/2, 1)
+}
+
 // checkResult returns the first difference between a rank's result and the reference's.
 func (e *expectation) checkResult(rank int, y []uint16) error {
-	b, hidden, combine := &e.batches[rank], e.config.Hidden, reference.CombineExact
-	if e.config.Combine == ep.Local {
-		combine = reference.CombineLocal
-	}
+	b, hidden := &e.batches[rank], e.config.Hidden
+	combine := reference.Combine{Element: e.element(), Local: e.config.Combine == ep.Local, FP8: e.config.CombineWire == ep.FP8}
 	want, outputs := make([]uint16, hidden), make([]uint16, b.topK*hidden)
 	for token := range b.tokens {
 		p, slots := e.payload(rank, token), make([]reference.Slot, b.topK)
@@ -171,7 +210,7 @@ func (e *expectation) checkResult(rank int, y []uint16) error {
 				reference.Expert(slots[k].Output, values, e.gains[id], e.element())
 			}
 		}
-		combine(want, slots, e.addendRow(rank, token), e.element())
+		combine.Sum(want, slots, e.addendRow(rank, token))
 		got := y[token*hidden:][:hidden]
 		if !p.finite && e.isFinite(got) {
 			return fmt.Errorf("token %d holds NaN or Inf, but its result is finite", token)

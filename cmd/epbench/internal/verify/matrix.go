@@ -1,7 +1,9 @@
 package verify
 
 import (
+	"cmp"
 	"math"
+	"slices"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 	"github.com/epmesh/epmesh/ep"
@@ -17,13 +19,32 @@ type scenario struct {
 	spoil func(row []uint16, token int) // changes a generated BF16 row
 	table func(step, experts int, ranks []int) (ep.Table, error)
 
+	// With stream set, batches have so many tokens, and go by Route and the calls along routes.
+	stream  int
+	bounded bool // Route is given MostTokens, and the caller's tensors are as large as any batch could need
+	reuse   *reuse
+
+	formats []ep.Format // one for each step, in place of the group's
+	slab    bool        // each step has the smallest slab that it may
+	late    bool        // the weights are given at combine
+
 	addend  bool
-	padded  bool // batches have MaxTokens rows, of which ValidTokens count
+	padded  bool // batches have all their rows, of which ValidTokens count
 	copyOut bool // outputs go through SetOut
 	overlap bool // two steps are in flight
 	refuse  bool // even ranks try bad batches before each good one
 	badID   bool // and their first slot has an id out of range
 }
+
+// reuse is how routes are used again after all the steps: for rows of another width and form, with gradients.
+type reuse struct {
+	hidden      int
+	format      ep.Format
+	combineWire ep.Wire
+}
+
+// tokens returns the most that a rank's batch has.
+func (s *scenario) tokens() int { return cmp.Or(s.stream, s.config.MaxTokens) }
 
 // steps is how many each case takes, so that what an earlier one leaves behind would show.
 const steps = 2
@@ -46,7 +67,7 @@ func matrix(ranks int, small bool) ([]scenario, error) {
 		}
 		all = append(all, scenario{name: "model/" + name, config: config})
 	}
-	for _, s := range append(inputCases(ranks), formatCases()...) {
+	for _, s := range slices.Concat(inputCases(ranks), formatCases(), engineCases(), routeCases(tokens)) {
 		c := &s.config
 		for field, usual := range map[*int]int{&c.Experts: 2*ranks + 3, &c.TopK: 4, &c.Hidden: 640, &c.MaxTokens: tokens} {
 			if *field == 0 {
@@ -69,7 +90,7 @@ func inputCases(ranks int) []scenario {
 		{name: "ids/int64", ids: ep.I64, edit: emptySlots},
 		{name: "ids/uint32", ids: ep.U32, edit: emptySlots},
 		{name: "slots/repeated", edit: repeatedSlots},
-		{name: "slots/hot-expert", config: fp8, edit: func(b *batch) { b.route(func(_, _ int) int64 { return 1 }) }},
+		{name: "slots/hot-expert", config: fp8, edit: hotExpert},
 		{name: "slots/same-experts", edit: func(b *batch) { b.route(func(_, slot int) int64 { return int64(slot) }) }},
 		{name: "tokens/idle-ranks", config: fp8, edit: func(b *batch) { b.tokens *= (b.rank + b.step) % 2 }},
 		{name: "tokens/none", edit: func(b *batch) { b.tokens = 0 }},
@@ -114,6 +135,52 @@ func formatCases() []scenario {
 	}
 }
 
+// engineCases have the layouts, forms and calls that serving engines ask for.
+func engineCases() []scenario {
+	perToken := func(c ep.Config) ep.Config {
+		c.Layout, c.Combine = ep.PerToken, ep.Local
+		return c
+	}
+	packed, opaque := ep.Format{Wire: ep.FP8Pow2, ScaleLayout: ep.PackedUE8M0}, ep.Format{Wire: ep.Opaque, RowBytes: 333, ScaleBytes: 7}
+	return []scenario{
+		{name: "per-token/bf16", config: perToken(ep.Config{}), edit: emptySlots, addend: true},
+		{name: "per-token/fp8-repeated", config: perToken(ep.Config{Wire: ep.FP8}), edit: repeatedSlots, copyOut: true},
+		{name: "per-token/replicas", config: perToken(ep.Config{Wire: ep.FP8, ScaleLayout: ep.ColumnMajor}), edit: shrink, table: changingTable},
+		{name: "fp8-combine/exact", config: ep.Config{Wire: ep.FP8, CombineWire: ep.FP8}, edit: emptySlots, addend: true},
+		{name: "fp8-combine/local-odd-f16", config: ep.Config{Hidden: 259, Element: ep.F16, Combine: ep.Local, CombineWire: ep.FP8}, addend: true},
+		{name: "fp8-combine/per-token", config: perToken(ep.Config{CombineWire: ep.FP8}), edit: uneven, overlap: true},
+		{name: "fp8-combine/own-outputs", config: ep.Config{CombineWire: ep.FP8}, edit: repeatedSlots, copyOut: true},
+		{name: "fp8-combine/non-finite", config: ep.Config{CombineWire: ep.FP8}, spoil: nonFinite},
+		{name: "call/late-weights", config: ep.Config{Wire: ep.FP8}, edit: emptySlots, late: true, overlap: true},
+		{name: "call/format", formats: []ep.Format{{Wire: ep.FP8}, {}}, overlap: true},
+		{name: "call/format-and-slab", config: ep.Config{Layout: ep.Batched}, formats: []ep.Format{packed, opaque}, edit: uneven, slab: true},
+	}
+}
+
+// routeCases stream batches of so many tokens and more in small chunks, and use routes again.
+func routeCases(tokens int) []scenario {
+	long := 2*tokens + 1
+	chunked := func(c ep.Config) ep.Config {
+		c.MaxTokens, c.StreamOnly = tokens/2, true
+		return c
+	}
+	perToken := ep.Config{Wire: ep.FP8, Layout: ep.PerToken, Combine: ep.Local}
+	narrow, wide := &reuse{hidden: 131, format: ep.Format{Wire: ep.FP8}, combineWire: ep.FP8}, &reuse{hidden: 900}
+	return []scenario{
+		{name: "stream/aligned", config: chunked(ep.Config{Wire: ep.FP8, Alignment: 8}), stream: long, edit: emptySlots, addend: true},
+		{name: "stream/very-uneven", config: chunked(ep.Config{}), stream: long, edit: veryUneven},
+		{name: "stream/hot-expert", config: chunked(ep.Config{Wire: ep.FP8, CombineWire: ep.FP8}), stream: long, edit: hotExpert},
+		{name: "stream/bounded", config: chunked(ep.Config{Combine: ep.Local}), stream: long, edit: veryUneven, bounded: true, padded: true},
+		{name: "stream/batched", config: chunked(ep.Config{Wire: ep.FP8, ScaleLayout: ep.ColumnMajor, Layout: ep.Batched}), stream: long, edit: uneven, slab: true},
+		{name: "stream/per-token", config: chunked(perToken), stream: long, edit: veryUneven, table: changingTable},
+		{name: "stream/through-any-group", config: ep.Config{Wire: ep.Opaque, RowBytes: 333, ScaleBytes: 7, InFlight: 1}, stream: long},
+		{name: "kept/narrower-fp8", edit: emptySlots, reuse: narrow, table: changingTable},
+		{name: "kept/wider-bf16", config: ep.Config{Wire: ep.FP8, Combine: ep.Local}, edit: repeatedSlots, reuse: wide},
+		{name: "kept/per-token", config: perToken, edit: repeatedSlots, reuse: wide},
+		{name: "kept/streamed", config: chunked(ep.Config{Layout: ep.Batched}), stream: tokens + 1, edit: repeatedSlots, slab: true, reuse: narrow},
+	}
+}
+
 // emptySlots empties a third of the slots and all of token 1's, and gives them weights that must not be read.
 func emptySlots(b *batch) {
 	for i := range b.ids {
@@ -128,6 +195,11 @@ func repeatedSlots(b *batch) {
 }
 
 func uneven(b *batch) { b.tokens -= (3*b.rank + 2*b.step) % b.tokens }
+
+// veryUneven gives ranks a full batch, one token or none, in turn.
+func veryUneven(b *batch) { b.tokens = []int{b.tokens, 1, 0}[(b.rank+2*b.step)%3] }
+
+func hotExpert(b *batch) { b.route(func(_, _ int) int64 { return 1 }) }
 
 func shrink(b *batch) {
 	if b.step > 0 {

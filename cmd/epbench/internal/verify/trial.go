@@ -20,9 +20,12 @@ type trial struct {
 	gains []float32 // of this rank's experts
 
 	group   *ep.Group
-	buffers [steps]struct{ x, scales, ids, weights, valid, addend, y harness.Buffer }
+	buffers [steps]struct{ x, scales, ids, weights, valid, addend, y, routes harness.Buffer }
 	outputs harness.Buffer
-	wrong   string // the first difference
+	own     ownBuffers
+	routes  [steps]ep.Routes
+	local   [steps][]int // this rank's experts in each step
+	wrong   string       // the first difference
 }
 
 func newTrial(r *harness.Rank, s *scenario, seed uint64) *trial {
@@ -51,8 +54,20 @@ func (t *trial) run(ctx context.Context) (wrong string, err error) {
 		inFlight = 2
 	}
 	for together := range slices.Chunk(all, inFlight) {
-		if err := t.play(ctx, together); err != nil {
+		if t.stream > 0 {
+			err = t.playStreamed(ctx, together[0])
+		} else {
+			err = t.play(ctx, together)
+		}
+		if err != nil {
 			return "", err
+		}
+	}
+	if t.reuse != nil {
+		for _, e := range all {
+			if err := t.playAgain(ctx, e); err != nil {
+				return "", err
+			}
 		}
 	}
 	// No rank frees its window before all have read from it.
@@ -69,21 +84,22 @@ func (t *trial) open(ctx context.Context) (err error) {
 	if t.group, err = ep.Open(ctx, t.Mesh, config); err != nil {
 		return err
 	}
-	alloc := func(size int) (b harness.Buffer) {
-		if err == nil {
-			b, err = t.Device.Alloc(size)
-		}
-		return b
-	}
-	rows := config.MaxTokens + 1 // the last is for a batch that is too large
+	alloc := t.Device.Allocator(&err)
+	rows := t.tokens() + 1 // the last is for a batch that is too large
 	rowBytes, slots := 2*config.Hidden, rows*config.TopK
+	if t.reuse != nil {
+		rowBytes = max(rowBytes, 2*t.reuse.hidden)
+	}
 	for i := range t.buffers {
 		b := &t.buffers[i]
-		b.x, b.y, b.addend, b.scales = alloc(rows*rowBytes), alloc(rows*rowBytes), alloc(rows*rowBytes), alloc(rows*config.ScaleBytes)
-		b.ids, b.weights, b.valid = alloc(8*slots), alloc(4*slots), alloc(4)
+		b.x, b.y, b.addend, b.scales = alloc(rows*rowBytes), alloc(rows*rowBytes), alloc(rows*rowBytes), alloc(rows*rowBytes)
+		b.ids, b.weights, b.valid, b.routes = alloc(8*slots), alloc(4*slots), alloc(4), alloc(t.group.RoutesBytes(rows))
 	}
 	if t.copyOut {
 		t.outputs = alloc(len(t.Members) * slots * rowBytes)
+	}
+	if t.stream > 0 || t.reuse != nil {
+		t.allocateOwn(alloc, rowBytes)
 	}
 	return err
 }
@@ -98,7 +114,7 @@ func (t *trial) play(ctx context.Context, together []*expectation) error {
 		meet,
 		func(i int, e *expectation) (err error) { inFlight[i], err = t.send(e, batches[i]); return err },
 		func(i int, _ *expectation) error { return inFlight[i].Receive(ctx) },
-		func(i int, e *expectation) error { return t.runExperts(e, inFlight[i]) },
+		func(i int, e *expectation) error { return t.serve(e, inFlight[i]) },
 		meet,
 		func(i int, _ *expectation) error { return inFlight[i].SendCombine() },
 		func(i int, e *expectation) error { return t.combine(ctx, e, inFlight[i], batches[i].Tokens.Dim(0)) },
@@ -114,12 +130,46 @@ func (t *trial) play(ctx context.Context, together []*expectation) error {
 	return nil
 }
 
-// prepare puts the rank's batch on the device, and fills the result with NaN.
+// serve answers a step's rows, and keeps its routes.
+func (t *trial) serve(e *expectation, step ep.Step) error {
+	got := received{Buffers: ep.Buffers{
+		In: step.In(), Scales: step.Scales(), Out: step.Out(), Counts: step.Counts(), Offsets: step.Offsets(), Sources: step.Sources(),
+	}}
+	if e.config.Layout == ep.PerToken {
+		got.InExperts, got.InWeights = step.InExperts(), step.InWeights()
+	}
+	if t.reuse != nil {
+		t.routes[e.step] = step.Routes()
+	}
+	if want := e.slabRows(t.Rank.Rank); e.slab && got.In.Dim(1) != want {
+		t.note(e, fmt.Errorf("the step's In is %v, but it was given slabs of %d rows", got.In, want))
+	}
+	if !e.copyOut {
+		return t.runExperts(e, &got)
+	}
+	got.Out = e.rows(t.outputs, got.Out.Dim(0))
+	if err := t.runExperts(e, &got); err != nil {
+		return err
+	}
+	return step.SetOut(got.Out)
+}
+
+// prepare loads a step's batch and sets its placement.
 func (t *trial) prepare(e *expectation) (ep.Batch, error) {
+	batch, err := t.load(e)
+	if err == nil && t.table != nil {
+		err = t.group.Placement().Set(e.holders, t.Device.Stream)
+	}
+	t.local[e.step] = slices.Clone(t.group.Placement().Local())
+	return batch, err
+}
+
+// load puts the rank's batch on the device, and fills the result with NaN.
+func (t *trial) load(e *expectation) (ep.Batch, error) {
 	own, buffers, rank := &e.batches[t.Rank.Rank], &t.buffers[e.step], t.Rank.Rank
 	var x, scales, addend []byte
-	for token := range t.config.MaxTokens {
-		if t.config.Wire == ep.Opaque {
+	for token := range t.tokens() {
+		if e.config.Wire == ep.Opaque {
 			x, scales = append(x, e.payload(rank, token).row...), append(scales, e.payload(rank, token).scales...)
 		} else {
 			x = append(x, harness.Bytes(e.row(rank, token))...)
@@ -131,13 +181,10 @@ func (t *trial) prepare(e *expectation) (ep.Batch, error) {
 		t.writeIDs(e, own.ids), t.Device.Write(buffers.weights, harness.Bytes(own.weights)),
 		t.Device.Write(buffers.valid, harness.Bytes([]int32{int32(own.tokens)})), t.Device.Fill(buffers.y, 0xff),
 	)
-	if err == nil && t.table != nil {
-		err = t.group.Placement().Set(e.holders, t.Device.Stream)
-	}
 	if !t.padded {
 		return t.batch(e, own.tokens), err
 	}
-	batch := t.batch(e, t.config.MaxTokens)
+	batch := t.batch(e, t.tokens())
 	batch.ValidTokens = buffers.valid.Tensor(ep.I32, 1)
 	return batch, err
 }
@@ -151,12 +198,18 @@ func (t *trial) writeIDs(e *expectation, ids []int64) error {
 }
 
 func (t *trial) batch(e *expectation, rows int) ep.Batch {
-	c, buffers := &t.config, &t.buffers[e.step]
-	batch := ep.Batch{Stream: t.Device.Stream, Tag: uint64(e.step)}
+	c, buffers := &e.config, &t.buffers[e.step]
+	batch := ep.Batch{Stream: t.Device.Stream, Tag: uint64(e.step), SlabRows: e.slabRows(t.Rank.Rank)}
+	if t.formats != nil {
+		batch.Format = &t.formats[e.step]
+	}
+	if t.reuse != nil {
+		batch.Keep = buffers.routes.Tensor(ep.U8, buffers.routes.Size)
+	}
 	if rows == 0 {
 		return batch
 	}
-	batch.Tokens = t.rows(buffers.x, rows)
+	batch.Tokens = e.rows(buffers.x, rows)
 	batch.Experts, batch.Weights = buffers.ids.Tensor(cmp.Or(t.ids, ep.I64), rows, c.TopK), buffers.weights.Tensor(ep.F32, rows, c.TopK)
 	if c.Wire == ep.Opaque {
 		batch.Tokens, batch.Scales = buffers.x.Tensor(ep.U8, rows, c.RowBytes), buffers.scales.Tensor(ep.U8, rows, c.ScaleBytes)
@@ -164,8 +217,8 @@ func (t *trial) batch(e *expectation, rows int) ep.Batch {
 	return batch
 }
 
-func (t *trial) rows(b harness.Buffer, rows int) ep.Tensor {
-	return b.Tensor(ep.DType(t.element()), rows, t.config.Hidden)
+func (s *scenario) rows(b harness.Buffer, rows int) ep.Tensor {
+	return b.Tensor(ep.DType(s.element()), rows, s.config.Hidden)
 }
 
 // Only some ranks send bad batches, so that a refusal that used up a step would put them out of line.
@@ -186,6 +239,8 @@ func (t *trial) send(e *expectation, batch ep.Batch) (ep.Step, error) {
 		wrongShape.Tokens = buffers.x.Tensor(ep.BF16, t.config.MaxTokens, t.config.Hidden-1)
 		err = errors.Join(mustRefuse("too many tokens", t.batch(e, t.config.MaxTokens+1)),
 			mustRefuse("BF16 weights", wrongType), mustRefuse("short rows", wrongShape))
+	case t.late:
+		batch.Weights, batch.LateWeights = ep.Tensor{}, true
 	case t.badID && t.misbehaves():
 		// Its low half is a good id. A GPU takes the slot for empty, and tells of it after the step.
 		if err = t.writeIDs(e, []int64{1<<32 + 1}); err == nil && t.Device.GPU == nil {
@@ -201,6 +256,11 @@ func (t *trial) send(e *expectation, batch ep.Batch) (ep.Step, error) {
 func (t *trial) combine(ctx context.Context, e *expectation, step ep.Step, rows int) (err error) {
 	buffers := &t.buffers[e.step]
 	y := t.rows(buffers.y, rows)
+	if t.late {
+		if err := step.BindWeights(t.batch(e, rows).Weights); err != nil {
+			return err
+		}
+	}
 	if t.addend {
 		err = step.CombineAdd(ctx, y, t.rows(buffers.addend, rows))
 	} else {

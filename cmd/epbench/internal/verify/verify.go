@@ -98,7 +98,7 @@ func runAll(ctx context.Context, r *harness.Rank, trials []*trial) (Report, erro
 		}
 		report.Seed, report.Cases = t.seed, append(report.Cases, Case{
 			Name: t.name, Outcome: bench.OutcomeOf(wrong), Seconds: time.Since(start).Seconds(),
-			Tokens: t.config.MaxTokens, Hidden: t.config.Hidden, Experts: t.config.Experts, TopK: t.config.TopK,
+			Tokens: t.tokens(), Hidden: t.config.Hidden, Experts: t.config.Experts, TopK: t.config.TopK,
 		})
 		if wrong == "" {
 			report.Passed++

@@ -72,6 +72,43 @@ func TestWrongRowsCountsAndOutputsEachFailTheirCase(t *testing.T) {
 	assert.Nil(t, suite.Cases[3].Failure)
 }
 
+// In the misrouting job, rank 1 has other weights than rank 0 expects.
+var misrouting = harness.NewJob("misrouting", func(ctx context.Context, r *harness.Rank, spec Spec) (Report, error) {
+	cases, err := spec.cases(r.Setup)
+	if err != nil {
+		return Report{}, err
+	}
+	var trials []*trial
+	for i := range cases {
+		if edit := cases[i].edit; r.Rank == 1 {
+			cases[i].edit = func(b *batch) {
+				edit(b)
+				for slot := range b.weights {
+					b.weights[slot]++
+				}
+			}
+		}
+		trials = append(trials, newTrial(r, &cases[i], spec.Seed))
+	}
+	return runAll(ctx, r, trials)
+})
+
+func TestWrongWeightsFailTheCasesThatDeliverThem(t *testing.T) {
+	report, err := misrouting.Do(t.Context(), inProcess(2), Spec{Only: "^(per-token/fp8|kept/wider)"}, nil)
+	require.NoError(t, err)
+	require.Equal(t, 2, report.Failed)
+	assert.Contains(t, report.Cases[0].Wrong, "arrived with local expert")
+	assert.Contains(t, report.Cases[1].Wrong, "arrived with the weight")
+}
+
+func TestAGradientMustComeFromItsOwnSlot(t *testing.T) {
+	e := &expectation{batches: []batch{{tokens: 1, topK: 3, ids: []int64{4, -1, 2}}}}
+	right := []float32{gradient(0, 0, 4), 0, gradient(0, 0, 2)}
+	require.NoError(t, e.checkGradients(0, right))
+	assert.ErrorContains(t, e.checkGradients(0, []float32{right[2], 0, right[0]}), "slot 0")
+	assert.ErrorContains(t, e.checkGradients(0, []float32{right[0], 1, right[2]}), "slot 1")
+}
+
 func TestARunThatEndsEarlyIsAnErrorInJUnit(t *testing.T) {
 	suite := parseJUnit(t, Report{}, errors.New("rank 1 <is> gone"))
 	require.Equal(t, []int{1, 1}, []int{suite.Tests, suite.Errors})
