@@ -106,8 +106,16 @@ func Dequantize(values []float32, codes []byte, scales []float32) {
 
 // Expert is the stand-in for an expert: it multiplies values, from Widen or Dequantize, by gain and rounds them.
 func Expert(output []uint16, values []float32, gain float32, element dtype.Type) {
+	if element == dtype.F16 {
+		for i, value := range values {
+			output[i] = dtype.ToF16(value * gain)
+		}
+		return
+	}
+	// This loop takes much of the time of a long batch's check, so it has neither a call nor a test of the type.
+	output = output[:len(values)]
 	for i, value := range values {
-		output[i] = round(value*gain, element)
+		output[i] = dtype.ToBF16(value * gain)
 	}
 }
 
