@@ -65,8 +65,8 @@ func (o *onCPU) Extent(s *exchange.Step) (experts, rows int) {
 	return experts, int(*wire.At[int32](o.private, o.Area[s.Area].Offsets+4*(o.OffsetCount(experts)-1)))
 }
 
-func (*onCPU) ReadRoutes(c *device.Call, _ bool) (wire.RoutesHead, bool, error) {
-	return *wire.At[wire.RoutesHead](c.Routes.Host, 0), true, nil
+func (*onCPU) ReadRoutes(routes device.Memory, _ uintptr, _ bool) (wire.RoutesHead, bool, error) {
+	return *wire.At[wire.RoutesHead](routes.Host, 0), true, nil
 }
 
 func (*onCPU) Begin(*exchange.Step) error    { return nil }

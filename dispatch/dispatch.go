@@ -31,7 +31,7 @@ type Operation interface {
 	// Begin is for each area that such a call will use, before its first chunk.
 	Begin(*exchange.Step) error
 	// ReadRoutes returns the head of the routes that a received step has kept. A GPU knows it only if it may wait.
-	ReadRoutes(c *device.Call, wait bool) (head wire.RoutesHead, known bool, err error)
+	ReadRoutes(routes device.Memory, stream uintptr, wait bool) (head wire.RoutesHead, known bool, err error)
 	// CanWait reports whether the host can wait for a step on the stream, which it cannot during a capture.
 	CanWait(stream uintptr) (bool, error)
 

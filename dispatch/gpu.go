@@ -106,11 +106,11 @@ func (o *onGPU) ReceiveChunk(_ context.Context, s *exchange.Step) error {
 	return o.gpu.Launch(&s.Call, device.Launch{Kernel: device.AlongScatter, Grid: grid})
 }
 
-func (o *onGPU) ReadRoutes(c *device.Call, wait bool) (head wire.RoutesHead, known bool, err error) {
+func (o *onGPU) ReadRoutes(routes device.Memory, stream uintptr, wait bool) (head wire.RoutesHead, known bool, err error) {
 	if !wait {
 		return head, false, nil
 	}
-	err = o.gpu.Read(o.head[:], c.Routes.Address, c.Stream)
+	err = o.gpu.Read(o.head[:], routes.Address, stream)
 	return *wire.At[wire.RoutesHead](o.head[:], 0), true, err
 }
 

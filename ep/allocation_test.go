@@ -48,11 +48,16 @@ func TestASteadyStepAllocatesNothing(t *testing.T) {
 			c := start(t, b, config, 2)
 			l, flights := c.layer(), make([]*flight, 2)
 			l.inputs[0].add = addTensor
-			c.each(func(r *rank) { flights[r.number] = r.newFlight(l) })
+			long, streams := c.layerOf(5, 3), make([]func() error, 2)
+			if config.Layout == ep.Batched {
+				long.slab = long.rows()
+			}
+			c.each(func(r *rank) { flights[r.number], streams[r.number] = r.newFlight(l), bareStream(r.streamed(long, 0)) })
 			run := func(steps int) {
 				c.each(func(r *rank) {
 					for step := range steps {
 						require.NoError(r, bareStep(flights[r.number], step%2 == 0))
+						require.NoError(r, streams[r.number]())
 					}
 				})
 			}
@@ -74,6 +79,16 @@ func TestASteadyStepAllocatesNothing(t *testing.T) {
 			c.close()
 		}
 	})
+}
+
+// bareStream returns a function that takes a flight's three calls again.
+func bareStream(f *flight) func() error {
+	back, routing, delivery := f.returning(), f.routing(0), f.delivery()
+	routing.Memory = f.blank(ep.U8, 0, f.group.RoutesBytes(f.input.tokens))
+	return func() error {
+		routes, err := f.group.Route(f.ctx, routing)
+		return f.outcome(errors.Join(err, f.group.DispatchAlong(f.ctx, routes, delivery), f.group.CombineAlong(f.ctx, routes, back)))
+	}
 }
 
 // bareStep makes every call of a step and checks nothing.

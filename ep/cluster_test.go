@@ -35,17 +35,18 @@ type tester interface {
 
 // cluster is the ranks of one job, as goroutines. They act in phases: see each.
 type cluster struct {
-	t         tester
-	ctx       context.Context
-	cancel    func()
-	backend   backend
-	config    ep.Config
-	maxRanks  int
-	store     rendezvous.Store
-	transport channels.Transport
-	ranks     []*rank // by number: the latest incarnation, or nil
-	members   []int   // that take part in each
-	seed      uint64
+	t          tester
+	ctx        context.Context
+	cancel     func()
+	backend    backend
+	config     ep.Config
+	maxRanks   int
+	store      rendezvous.Store
+	transport  channels.Transport
+	ranks      []*rank // by number: the latest incarnation, or nil
+	members    []int   // that take part in each
+	seed       uint64
+	spareBytes int // of GPU memory that a test needs beyond those of steps
 
 	// prepare, if set, may change a rank's configs before it connects.
 	prepare func(*rank, *channels.Config, *ep.Config)
@@ -124,7 +125,7 @@ func (c *cluster) add(numbers ...int) {
 		c.ranks[number], c.started = r, append(c.started, r)
 		if c.backend.onGPU() {
 			size, _ := ep.SizeOf(c.config, c.maxRanks) // Open will say what is wrong with the config
-			require.NoError(c.t, r.memory.open(c.backend.devices[number%len(c.backend.devices)], 4*size.Window+1<<20))
+			require.NoError(c.t, r.memory.open(c.backend.devices[number%len(c.backend.devices)], 4*(size.Window+size.Private)+c.spareBytes+1<<20))
 		}
 	}
 }

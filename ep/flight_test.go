@@ -37,13 +37,13 @@ type flight struct {
 	batch     ep.Batch
 	y, addend ep.Tensor
 	bound     ep.Tensor // the outputs, with bindOut
+	weights   ep.Tensor
 	step      ep.Step
+	routes    ep.Routes
 	received
 	over bool
 	err  error // from the combine
 }
-
-type received struct{ in, scales, counts, offsets, sources ep.Tensor }
 
 // newFlight puts the rank's part of a layer on its device.
 func (r *rank) newFlight(l *layer) *flight {
@@ -58,6 +58,12 @@ func (f *flight) load(l *layer) {
 	in, b := f.input, &f.batch
 	b.Tag, b.Stream = l.tag, f.stream
 	rows := in.tokens + in.spare
+	if b.SlabRows, b.LateWeights = l.slab, in.late; l.Wire != f.config.Wire {
+		b.Format = l.format()
+	}
+	if l.keep {
+		b.Keep = f.blank(ep.U8, 0, f.group.RoutesBytes(rows))
+	}
 	if rows == 0 && in.nilTensors {
 		return
 	}
@@ -80,7 +86,9 @@ func (f *flight) load(l *layer) {
 		ids = append(ids, binary.LittleEndian.AppendUint64(nil, uint64(id))[:in.idType.Size()]...)
 	}
 	put(&b.Experts, in.idType, ids, l.TopK)
-	put(&b.Weights, ep.F32, bytesOf(in.weights), l.TopK)
+	if put(&f.weights, ep.F32, bytesOf(in.weights), l.TopK); !in.late {
+		b.Weights = f.weights
+	}
 	if count := bytesOf([]int32{int32(in.tokens)}); b.ValidTokens.Dims() > 0 {
 		f.write(b.ValidTokens, count)
 	} else if in.spare > 0 {
@@ -137,6 +145,9 @@ func (f *flight) do(halves ...half) error {
 }
 
 func (f *flight) combine() error {
+	if f.input.late {
+		require.NoError(f, f.step.BindWeights(f.weights))
+	}
 	if f.input.add == addNothing {
 		return f.step.Combine(f.ctx, f.y)
 	}
@@ -154,17 +165,18 @@ func (r *rank) outcome(err error) error {
 }
 
 func (f *flight) look() {
-	f.received = received{f.step.In(), f.step.Scales(), f.step.Counts(), f.step.Offsets(), f.step.Sources()}
+	s := f.step
+	f.received = received{
+		in: s.In(), scales: s.Scales(), counts: s.Counts(), offsets: s.Offsets(), sources: s.Sources(), inExperts: s.InExperts(), inWeights: s.InWeights(),
+	}
+	f.routes = s.Routes()
 }
 
 // runExperts checks what has arrived, and writes the outputs.
 func (f *flight) runExperts() {
 	f.look()
 	out := f.step.Out()
-	outputs := bytes.Repeat([]byte{filler}, out.ByteSize())
-	f.checkRows(func(expert, row int, data, scales []byte) {
-		f.l.expert(valuesOf[uint16](outputs)[row*f.l.Hidden:][:f.l.Hidden], expert, data, scales)
-	})
+	outputs := f.outputs(out.ByteSize())
 	if !f.input.setOut && !f.input.bindOut {
 		f.write(out, outputs)
 		return
@@ -180,100 +192,31 @@ func (f *flight) runExperts() {
 	f.spoil(own)
 }
 
+// blank returns a tensor of filler.
+func (r *rank) blank(dtype ep.DType, skew int, shape ...int) ep.Tensor {
+	return r.tensor(dtype, bytes.Repeat([]byte{filler}, ep.OnDevice(dtype, 1, shape...).ByteSize()), skew, shape...)
+}
+
 // spoil overwrites a tensor that the group must be done with.
 func (f *flight) spoil(t ep.Tensor) { f.write(t, bytes.Repeat([]byte{filler}, t.ByteSize())) }
 
-// checkRows compares the received tensors with the layer, and shows each row in use to visit.
-func (f *flight) checkRows(visit func(expert, row int, data, scales []byte)) {
-	l, local := f.l, f.l.local(f.number)
-	in, scales := f.read(f.in), f.read(f.scales)
-	counts, offsets, sources := valuesOf[int32](f.read(f.counts)), valuesOf[int32](f.read(f.offsets)), valuesOf[int32](f.read(f.sources))
-	width := f.in.Dim(f.in.Dims()-1) * f.in.DType().Size()
-	require.Len(f, offsets, len(counts)+1)
-	require.Len(f, in, len(sources)/2*width)
-	if f.gpu == nil {
-		require.Len(f, counts, len(local))
+// lostTokens holds that the tokens reported are exactly those with a slot on the ranks reported.
+func (f *flight) lostTokens(err error) []int {
+	if err == nil {
+		return nil
 	}
-
-	arrivals, wantSources := l.arrivals(f.number, f.active), slices.Repeat([]int32{-1}, len(sources))
-	wantCounts, wantOffsets := make([]int32, len(counts)), make([]int32, len(offsets))
-	for i, expert := range local {
-		wantCounts[i] = int32(len(arrivals[expert]))
+	partial := f.partial(err)
+	lost := f.l.tokensOn(f.number, partial.Ranks, f.active)
+	if f.l.midway {
+		lost = append([]int(nil), lost[max(0, len(lost)-len(partial.Tokens)):]...)
 	}
-	if l.troubled {
-		wantCounts = counts
-	}
-	for i, count := range wantCounts {
-		alignment := int32(max(1, l.Alignment))
-		room := (count + alignment - 1) / alignment * alignment
-		if l.Layout == ep.Batched {
-			room = int32(f.maxRanks * l.MaxTokens)
-		}
-		wantOffsets[i+1] = wantOffsets[i] + room
-	}
-	require.True(f, slices.Equal(wantCounts, counts), "Counts are %v, not %v", counts, wantCounts)
-	require.Equal(f, wantOffsets, offsets, "Offsets")
-
-	for i, expert := range local {
-		for n := range int(counts[i]) {
-			row := int(offsets[i]) + n
-			data, own := in[row*width:][:width], f.scalesOf(scales, row)
-			visit(expert, row, data, own)
-			if l.troubled {
-				continue
-			}
-			from := arrivals[expert][n]
-			copy(wantSources[2*row:], from[:])
-			wantData, wantScales := l.dispatched(int(from[0]), int(from[1]))
-			same := bytes.Equal(wantData, data) && bytes.Equal(wantScales, own)
-			if !same && !slices.Contains(l.inputs[from[0]].nonFinite, int(from[1])) {
-				require.Equal(f, slices.Concat(wantData, wantScales), slices.Concat(data, own), "row %d and its scales, from %v", row, from)
-			}
-		}
-	}
-	if !l.troubled && !slices.Equal(wantSources, sources) {
-		require.Equal(f, wantSources, sources, "Sources")
-	}
+	require.Equal(f, lost, partial.Tokens, "%v", err)
+	return lost
 }
 
-// scalesOf returns a row's scales in row-major form, finding them by the tensor's strides.
-func (f *flight) scalesOf(all []byte, row int) (own []byte) {
-	t := f.scales
-	last, size := t.Dims()-1, t.DType().Size()
-	first := row * t.Stride(0)
-	if t.Dims() == 3 {
-		first = row/t.Dim(1)*t.Stride(0) + row%t.Dim(1)*t.Stride(1)
-	}
-	for i := range t.Dim(last) {
-		own = append(own, all[(first+i*t.Stride(last))*size:][:size]...)
-	}
-	if f.l.ScaleLayout != ep.RowMajor && t.Dims() > 0 && (t.Stride(last-1) != 1 || t.Stride(last)*size%16 != 0) {
-		require.Failf(f, "not column-major", "the strides are %d and %d", t.Stride(last-1), t.Stride(last))
-	}
-	if f.l.ScaleLayout != ep.PackedUE8M0 {
-		return own
-	}
-	var scales []uint32
-	for block, exponent := range own {
-		if block < reference.Blocks(f.l.Hidden) {
-			scales = append(scales, uint32(exponent)<<23)
-		} else if exponent != 0 {
-			require.Failf(f, "a spare exponent is set", "row %d has %v", row, own)
-		}
-	}
-	return bytesOf(scales)
-}
-
-// checkResult holds that the tokens reported are exactly those with a slot on the ranks reported,
-// and that all others are right.
+// checkResult holds that all tokens but the lost ones are right.
 func (f *flight) checkResult(err error) {
-	l, in := f.l, f.input
-	var lost []int
-	if err != nil {
-		partial := f.partial(err)
-		lost = l.tokensOn(f.number, partial.Ranks, f.active)
-		require.Equal(f, lost, partial.Tokens, "%v", err)
-	}
+	l, in, lost := f.l, f.input, f.lostTokens(err)
 	y, values := valuesOf[uint16](f.read(f.y)), make([]float32, l.Hidden)
 	for token := range in.tokens + in.spare {
 		got := y[token*l.Hidden:][:l.Hidden]

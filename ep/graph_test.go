@@ -205,3 +205,46 @@ func TestAPanicEndsACapture(t *testing.T) {
 		c.rounds(1)
 	})
 }
+
+// A replay reads its routing when it runs, so one graph serves any batch within its bounds.
+func TestAStreamCanBeCaptured(t *testing.T) {
+	const most = 7
+	onBackends(t, graphBackends, func(t *testing.T, b backend) {
+		c := startStreaming(t, b, chunked, 2)
+		layerOf := func(tokens ...int) *layer {
+			l := c.layerOf(tokens...)
+			for expert := range l.gains {
+				l.gains[expert] = 1
+			}
+			l.inputs[0].spare, l.inputs[1].spare = most-tokens[0], most-tokens[1]
+			return l
+		}
+		first, flights, graphs := layerOf(1, 1), make([]*flight, 2), make([]*cuda.Graph, 2)
+		c.each(func(r *rank) {
+			f := r.newFlight(first)
+			routing, delivery := f.routing(most), f.delivery()
+			var err error
+			graphs[r.number], err = r.cuda().Capture(r.stream, func() (err error) {
+				unbounded := routing
+				unbounded.MostTokens = 0
+				_, err = r.group.Route(r.ctx, unbounded)
+				require.ErrorContains(r, err, "set MostTokens")
+				f.routes, err = r.group.Route(r.ctx, routing)
+				back := ep.Return{Outputs: delivery.In, Y: f.y, Stream: r.stream}
+				return errors.Join(err, r.group.DispatchAlong(r.ctx, f.routes, delivery), r.group.CombineAlong(r.ctx, f.routes, back))
+			})
+			require.NoError(r, err)
+			f.counts, f.offsets, flights[r.number] = f.routes.Counts(), f.routes.Offsets(), f
+		})
+		for _, l := range []*layer{layerOf(most, 2), layerOf(0, 5), layerOf(most, most)} {
+			c.each(func(r *rank) {
+				f := flights[r.number]
+				f.load(l)
+				require.NoError(r, r.outcome(graphs[r.number].Launch(r.stream)))
+				f.checkRows(func(int, int, []byte, []byte) {})
+				f.checkResult(nil)
+			})
+		}
+		require.NoError(t, errors.Join(graphs[0].Close(), graphs[1].Close()))
+	})
+}

@@ -19,9 +19,13 @@ type layer struct {
 	inputs  []input  // by rank
 	gains   []float32
 	tag     uint64
+	slab    int  // in place of the default
+	keep    bool // the step keeps its routes
 
 	// troubled says that ranks may fail, so that there is no telling which rows each receives.
 	troubled bool
+	// midway says that they may do so after a stream's first chunks, whose tokens are then whole.
+	midway bool
 }
 
 // input is one rank's tokens, and the manner in which it makes its calls.
@@ -39,6 +43,7 @@ type input struct {
 	nilTensors bool // in place of empty ones
 	setOut     bool
 	bindOut    bool // in place of setOut
+	late       bool // it binds its weights before the combine
 	add        addition
 	abandon    half // the call in place of which it abandons, if any
 }
@@ -58,10 +63,13 @@ func (c *cluster) layer() *layer {
 
 // layerOf is layer with the given number of tokens on each rank. A sixth of the slots are empty, and as
 // many repeat an expert.
-func (c *cluster) layerOf(tokens ...int) *layer {
+func (c *cluster) layerOf(tokens ...int) *layer { return c.layerIn(c.config, tokens...) }
+
+// layerIn is layerOf for a call whose formats or width are not the group's.
+func (c *cluster) layerIn(config ep.Config, tokens ...int) *layer {
 	c.seed++
 	random := rand.New(rand.NewPCG(c.seed, 0))
-	l := &layer{Config: c.config, element: dtype.Type(c.element()), table: ep.SpreadTable(c.config.Experts, c.members, 1), tag: c.seed}
+	l := &layer{Config: config, element: dtype.Type(c.element()), table: ep.SpreadTable(c.config.Experts, c.members, 1), tag: c.seed}
 	for range l.Experts {
 		l.gains = append(l.gains, 0.5+random.Float32())
 	}
@@ -115,6 +123,19 @@ func (l *layer) route(choose func(rank, token, slot int) int) *layer {
 			in.ids[i], in.weights[i] = int64(choose(rank, i/l.TopK, i%l.TopK)), 1/float32(3+i%7)
 		}
 	}
+	return l
+}
+
+func (l *layer) format() *ep.Format {
+	return &ep.Format{Wire: l.Wire, RowBytes: l.RowBytes, ScaleBytes: l.ScaleBytes, ScaleLayout: l.ScaleLayout}
+}
+
+// follow gives the layer's tokens the experts and weights of another's, which has as many.
+func (l *layer) follow(other *layer) *layer {
+	for rank := range l.inputs {
+		l.inputs[rank].ids, l.inputs[rank].weights = other.inputs[rank].ids, slices.Clone(other.inputs[rank].weights)
+	}
+	l.table, l.slab = other.table, other.slab
 	return l
 }
 
@@ -213,11 +234,8 @@ func (l *layer) combined(rank, token int, active []int) []uint16 {
 	if in.add != addNothing {
 		addend = in.addend[token*l.Hidden:][:l.Hidden]
 	}
-	combine, sum := reference.CombineExact, make([]uint16, l.Hidden)
-	if l.Combine == ep.Local {
-		combine = reference.CombineLocal
-	}
-	combine(sum, slots, addend, l.element)
+	sum := make([]uint16, l.Hidden)
+	reference.Combine{Element: l.element, Local: l.Combine == ep.Local, FP8: l.CombineWire == ep.FP8}.Sum(sum, slots, addend)
 	return sum
 }
 

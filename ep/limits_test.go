@@ -1,10 +1,12 @@
 package ep_test
 
 import (
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/ep"
 )
 
@@ -28,6 +30,9 @@ func TestABadConfigIsRefusedWithItsValueAndBound(t *testing.T) {
 		"needs Wire fp8-pow2, not fp8":           func(c *ep.Config) { c.Wire, c.ScaleLayout = ep.FP8, ep.PackedUE8M0 },
 		"Wire plain has no scales":               func(c *ep.Config) { c.ScaleLayout = ep.ColumnMajor },
 		"MaxLocalExperts is 7 but 8 experts":     func(c *ep.Config) { c.MaxLocalExperts = 7 },
+		"needs Combine local, not exact":         func(c *ep.Config) { c.Layout = ep.PerToken },
+		"the per-token layout has none":          func(c *ep.Config) { c.Layout, c.Combine, c.Alignment = ep.PerToken, ep.Local, 8 },
+		"CombineWire is fp8-pow2":                func(c *ep.Config) { c.CombineWire = ep.FP8Pow2 },
 		"ScaleBytes is 6": func(c *ep.Config) {
 			c.Wire, c.RowBytes, c.ScaleBytes, c.ScaleLayout = ep.Opaque, 8, 6, ep.ColumnMajor
 		},
@@ -86,6 +91,27 @@ func TestTheDeepSeekShapeRegistersAtMost512MiB(t *testing.T) {
 	size, err := ep.SizeOf(deepSeek, 8)
 	require.NoError(t, err)
 	require.LessOrEqual(t, size.Window+7*size.Inbox, 512<<20)
+}
+
+func TestAGPUHasAHostWindowOnlyIfAPeerReadsIt(t *testing.T) {
+	config := ep.Config{Experts: 4, TopK: 2, Hidden: 1024, MaxTokens: 64}
+	size, err := ep.SizeOf(config, 2)
+	require.NoError(t, err)
+	for name, needed := range map[string]bool{"device/inproc": false, "device/copy": true, "mixed/inproc": true, "host/inproc": true} {
+		onBackends(t, []string{name}, func(t *testing.T, b backend) {
+			c := newCluster(t, b, config, 2)
+			var largest atomic.Int64
+			c.prepare = func(r *rank, config *channels.Config, _ *ep.Config) {
+				if r.number == 0 {
+					config.Transport = meter{config.Transport, &largest}
+				}
+			}
+			c.open(0, 1)
+			l := c.layerOf(2, 3)
+			c.each(func(r *rank) { r.round(l) })
+			require.Equal(t, needed, int(largest.Load()) > size.Window*9/10, "the largest region has %d bytes", largest.Load())
+		})
+	}
 }
 
 func TestStatsCountWhatHappened(t *testing.T) {

@@ -59,8 +59,12 @@ func (d dice) config(b backend) (c ep.Config, ranks int) {
 	c = ep.Config{
 		Experts: pick(d, d.upTo(3), d.upTo(16), d.upTo(80)), TopK: pick(d, d.upTo(3), d.upTo(8), d.upTo(8), d.upTo(64), 64),
 		Hidden: pick(d, d.upTo(20), d.upTo(hidden), 8*d.upTo(hidden/8), 128*d.upTo(hidden/128)), MaxTokens: d.upTo(tokens),
-		Element: pick(d, ep.BF16, ep.F16), Wire: pick(d, ep.Plain, ep.FP8, ep.FP8Pow2, ep.Opaque),
-		Combine: pick(d, ep.Exact, ep.Local), Layout: pick(d, ep.Contiguous, ep.Batched), InFlight: pick(d, 1, 2, 2),
+		Element: pick(d, ep.BF16, ep.F16),
+		Combine: pick(d, ep.Exact, ep.Local), Layout: pick(d, ep.Contiguous, ep.Batched, ep.PerToken), InFlight: pick(d, 1, 2, 2),
+		CombineWire: pick(d, ep.Plain, ep.Plain, ep.FP8),
+	}
+	if c.Layout == ep.PerToken {
+		c.Combine = ep.Local
 	}
 	if c.TopK > 8 || c.Experts > 16 {
 		c.MaxTokens = min(c.MaxTokens, 8)
@@ -68,6 +72,15 @@ func (d dice) config(b backend) (c ep.Config, ranks int) {
 	if c.Layout == ep.Contiguous {
 		c.Alignment = pick(d, 0, 1, 3, 8)
 	}
+	d.format(&c, hidden)
+	if d.oneIn(2) { // room for any table
+		c.MaxLocalExperts = c.Experts
+	}
+	return c, ranks
+}
+
+func (d dice) format(c *ep.Config, hidden int) {
+	c.Wire, c.RowBytes, c.ScaleBytes, c.ScaleLayout = pick(d, ep.Plain, ep.FP8, ep.FP8Pow2, ep.Opaque), 0, 0, ep.RowMajor
 	switch c.Wire {
 	case ep.FP8:
 		c.ScaleLayout = pick(d, ep.RowMajor, ep.ColumnMajor)
@@ -79,10 +92,6 @@ func (d dice) config(b backend) (c ep.Config, ranks int) {
 			c.ScaleLayout = pick(d, ep.RowMajor, ep.ColumnMajor)
 		}
 	}
-	if d.oneIn(2) { // room for any table
-		c.MaxLocalExperts = c.Experts
-	}
-	return c, ranks
 }
 
 // table may leave ranks without experts.
@@ -103,12 +112,33 @@ func (d dice) layer(c *cluster, full bool) *layer {
 			tokens[rank] = most
 		}
 	}
-	l := c.layerOf(tokens...)
+	config := c.config
+	if config.Wire == ep.Plain && config.Hidden >= 64 && d.oneIn(2) {
+		config.Wire, config.ScaleLayout = ep.FP8Pow2, pick(d, ep.RowMajor, ep.ColumnMajor, ep.PackedUE8M0)
+	}
+	l := d.manners(c.layerIn(config, tokens...), most)
+	if l.keep = d.oneIn(3); config.Layout == ep.Batched && d.oneIn(2) {
+		l.slab = l.rows()
+	}
+	return l
+}
+
+// rows is a slab that is enough for any routing of the layer's tokens.
+func (l *layer) rows() (rows int) {
+	for _, in := range l.inputs {
+		rows += in.tokens + in.spare
+	}
+	return max(1, rows)
+}
+
+// manners chooses how each rank makes its calls.
+func (d dice) manners(l *layer, most int) *layer {
 	for rank := range l.inputs {
 		in := &l.inputs[rank]
 		in.idType, in.add = pick(d, ep.I16, ep.I32, ep.I64, ep.U32), pick(d, addNothing, addNothing, addTensor, addInPlace)
 		in.skew, in.spare = pick(d, 0, 0, 1, 3), pick(d, 0, 0, d.IntN(most-in.tokens+1))
 		in.setOut, in.bindOut, in.nilTensors = d.oneIn(3), d.oneIn(3), d.oneIn(2)
+		in.late = l.Combine == ep.Exact && d.oneIn(3)
 	}
 	return l
 }
@@ -143,7 +173,7 @@ func TestRandomStepsAgreeWithTheReferenceToTheBit(t *testing.T) {
 			d := newDice(t, b)
 			config, ranks := d.config(b)
 			t.Logf("%d ranks, %+v", ranks, config)
-			c := start(t, b, config, ranks)
+			c := startStreaming(t, b, config, ranks)
 			c.seed = d.Uint64()
 			second := make([]*ep.Placement, ranks)
 			c.each(func(r *rank) {
@@ -168,6 +198,12 @@ func TestRandomStepsAgreeWithTheReferenceToTheBit(t *testing.T) {
 					require.NoError(r, second[r.number].Set(layers[1].table, r.stream))
 					for _, m := range order {
 						require.NoError(r, flights[m.step].do(m.half), "in %v", order)
+					}
+					for _, f := range flights {
+						if f.l.keep {
+							require.NoError(r, f.deliver())
+							require.NoError(r, f.giveBack())
+						}
 					}
 				})
 			}

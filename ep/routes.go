@@ -70,7 +70,7 @@ func (g *Group) Route(ctx context.Context, routing Routing) (Routes, error) {
 		return Routes{}, wrap(err)
 	}
 	a.stage, a.Abandon = dispatchSent, true // the combine runs empty
-	routes, call := a.routes, a.Call
+	routes := a.routes
 	if err = g.receive(ctx, a); err == nil {
 		err = g.finish(ctx, a)
 	}
@@ -78,7 +78,7 @@ func (g *Group) Route(ctx context.Context, routing Routing) (Routes, error) {
 		return Routes{}, g.leaveMidway(err)
 	}
 
-	head, known, failure := g.dispatch.ReadRoutes(&call, routing.MostTokens == 0)
+	head, known, failure := g.dispatch.ReadRoutes(routes.memory, uintptr(routing.Stream), routing.MostTokens == 0)
 	if failure != nil {
 		return Routes{}, wrap(failure)
 	}
@@ -159,7 +159,7 @@ func (g *Group) leaveMidway(why error) error {
 func (s Step) Routes() (routes Routes) {
 	s.view(received, combineSent, func(f frame) Tensor {
 		if routes = f.a.routes; routes.group != nil {
-			if head, known, _ := f.g.dispatch.ReadRoutes(&f.a.Call, false); known { // it fails only in waiting
+			if head, known, _ := f.g.dispatch.ReadRoutes(routes.memory, 0, false); known { // it fails only in waiting
 				routes.rows = int(head.Rows)
 			}
 		}

@@ -3,6 +3,7 @@ package ep_test
 import (
 	"context"
 	"net"
+	"sync/atomic"
 
 	"github.com/epmesh/epmesh/channels"
 	"github.com/epmesh/epmesh/ep"
@@ -53,6 +54,27 @@ type tappedConn struct {
 }
 
 func (c tappedConn) Write(p []byte) (int, error) { return c.Conn.Write(c.tap.edit(p)) }
+
+// meter is a transport that notes the largest region of host memory that it has allocated.
+type meter struct {
+	channels.Transport
+	largest *atomic.Int64
+}
+
+func (m meter) NewDriver(options link.Options) (link.Driver, error) {
+	driver, err := m.Transport.NewDriver(options)
+	return meteredDriver{driver, m.largest}, err
+}
+
+type meteredDriver struct {
+	link.Driver
+	largest *atomic.Int64
+}
+
+func (d meteredDriver) Alloc(bytes int) (link.Region, error) {
+	d.largest.Store(max(d.largest.Load(), int64(bytes)))
+	return d.Driver.Alloc(bytes)
+}
 
 // glassCPU is a CPU that shows its memory, and can be held up between a wait and the reading that follows.
 type glassCPU struct {

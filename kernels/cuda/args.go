@@ -49,6 +49,9 @@ func (e *engine) setCall(a *kernelArgs, c *device.Call) {
 	a.placement, a.expert_rows = u64(c.Placement.Address), at(c.Placement.Rows)
 	a.x, a.x_scales, a.ids, a.weights, a.late_weights = at(c.X), at(c.Scales), at(c.IDs), at(c.Weights), at(c.LateWeights)
 	a.in, a.in_scales, a.sources, a.in_experts, a.in_weights = at(c.In), at(c.InScales), at(c.Origins), at(c.InExperts), at(c.InWeights)
+	if c.InScales.Address%4 != 0 { // the caller's opaque bytes, which then move one by one
+		a.scale_words = 0
+	}
 	a.outputs, a.addend, a.y, a.slots = at(c.Outputs), at(c.Addend), at(c.Y), at(c.Slots(e.Private()))
 	a.abandon, a.own_in_place = flag(c.Abandon), flag(c.OwnInPlace())
 	a.lost_tokens = u64(e.status.lostAddress) + 4*u64(c.FirstToken())
