@@ -60,9 +60,9 @@ bench: bin/epbench
 	bench/compare bin/epbench $(CASES)
 
 soak: ucx
-	go test -count=1 -timeout 1h -v ./cmd/epbench/internal/soak -run RandomKills -soak.events 200 $(FLAGS)
-	go test -count=1 -timeout 1h -v ./examples/elastic -elastic.kills 100
 	go test -count=1 -timeout 1h -v ./internal/membership -run Schedule -check.deep -check.schedules 1000000
+	go test -count=1 -timeout 1h -v ./examples/elastic -elastic.kills 100
+	go test -count=1 -timeout 1h -v ./cmd/epbench/internal/soak -run RandomKills -soak.events 200 $(FLAGS)
 
 gpu-check: bin/epbench bin/epbench-sim
 	scripts/gpu-check/bundle dist/gpu-check

@@ -11,6 +11,9 @@
 // order. To compute while rows travel, use [Group.SendDispatch] and [Step.SendCombine]; two steps may
 // be in flight.
 //
+// A batch too long for the group's buffers is streamed to tensors of the caller's, with [Group.Route],
+// [Group.DispatchAlong] and [Group.CombineAlong]. The same [Routes] serve a backward pass.
+//
 // # Results
 //
 // A result has the same bits on every device and transport. With [Exact] it also has the same bits for
