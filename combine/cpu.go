@@ -17,11 +17,12 @@ type onCPU struct {
 	workers         []scratch
 
 	// The work that is being split, and what it is about.
-	copyRange, returnRange, sumRange func(worker, from, to int)
-	job                              struct {
+	copyRange, returnRange, runRange, sumRange func(worker, from, to int)
+	job                                        struct {
 		step                *exchange.Step
 		spareOwn            bool // of the outputs to copy
 		source, firstRecord int  // of the rows to return
+		runs                []wire.Run
 	}
 
 	// What the sums have left out.
@@ -37,12 +38,13 @@ type scratch struct {
 	weights [wire.MaxTopK + 1]float32
 	slots   [wire.MaxTopK]wire.Slot
 	row     []uint16 // a sum on its way to FP8
+	ownRows []byte   // one token's, in FP8
 }
 
 // forget drops the pointers, which may be into the caller's memory.
-func (s *scratch) forget() {
-	clear(s.terms[:])
-	clear(s.codes[:])
+func (s *scratch) forget(topK int) {
+	clear(s.terms[:topK+1])
+	clear(s.codes[:topK])
 }
 
 func newOnCPU(g *exchange.Group) *onCPU {
@@ -51,7 +53,7 @@ func newOnCPU(g *exchange.Group) *onCPU {
 		copies: copies{l, g.Rank}, group: g, cpu: cpu, window: g.Engine.Window().Host, private: g.Engine.Private().Host,
 		workers: make([]scratch, cpu.Threads()), lostTokens: make([]bool, l.MaxTokens), lostRanks: make([]atomic.Bool, l.Ranks),
 	}
-	o.copyRange, o.returnRange, o.sumRange = o.copyExperts, o.returnRecords, o.sumTokens
+	o.copyRange, o.returnRange, o.runRange, o.sumRange = o.copyExperts, o.returnRecords, o.quantizeRuns, o.sumTokens
 	return o
 }
 

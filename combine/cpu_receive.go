@@ -48,7 +48,7 @@ func (o *onCPU) sumTokens(worker, from, to int) {
 	for token := from; token < to; token++ {
 		o.sum(own, token, slots[token*o.TopK:][:o.TopK])
 	}
-	own.forget()
+	own.forget(o.TopK)
 }
 
 func (o *onCPU) sum(own *scratch, token int, slots []wire.Slot) {
@@ -61,7 +61,7 @@ func (o *onCPU) sum(own *scratch, token int, slots []wire.Slot) {
 	}
 	terms, codes, weights := own.terms[:0], own.codes[:0], own.weights[:0]
 	for k, slot := range slots {
-		row := o.returned(token, slot)
+		row := o.returned(own, token, k, slot)
 		switch {
 		case row == nil:
 			continue
@@ -91,15 +91,21 @@ func (o *onCPU) sum(own *scratch, token int, slots []wire.Slot) {
 	}
 }
 
-// returned gives the row for a slot, or nil if the slot is empty or lost.
-func (o *onCPU) returned(token int, slot wire.Slot) []byte {
+// returned gives the row for slot k, or nil if the slot is empty or lost.
+func (o *onCPU) returned(own *scratch, token, k int, slot wire.Slot) []byte {
 	s, rank := o.job.step, slot.Route.Rank()
 	if rank < 0 || rank >= o.Ranks {
 		return nil
 	}
 	if s.Sources[rank].Usable {
 		memory, row := o.locate(s, slot)
-		if stride := s.Layout.Returned.Stride; row >= 0 && (row+1)*stride <= len(memory) {
+		l, stride := s.Layout, s.Layout.Returned.Stride
+		if row >= 0 && rank == o.rank && quantizesOwnLate(s) {
+			own.ownRows = slices.Grow(own.ownRows[:0], l.TopK*stride)[:l.TopK*stride]
+			o.putRow(l, own.ownRows, k, values(l, s.Outputs.Host, row))
+			memory, row = own.ownRows, k
+		}
+		if row >= 0 && (row+1)*stride <= len(memory) {
 			return memory[row*stride:][:stride]
 		}
 	}

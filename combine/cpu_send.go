@@ -67,7 +67,11 @@ func (o *onCPU) Send(s *exchange.Step) error {
 			continue
 		}
 		withheld := s.Abandon || !source.Usable
-		if !withheld && sums(&s.Call) {
+		switch {
+		case withheld || !sums(&s.Call):
+		case p.Sent() && quantizesRuns(l):
+			o.sendRuns(s, p)
+		default:
 			sent := 0
 			if !inOut {
 				sent = o.returnTo(s, p)
@@ -78,10 +82,44 @@ func (o *onCPU) Send(s *exchange.Step) error {
 		}
 		p.Signal(word, withheld)
 	}
-	if own := &s.Sources[o.rank]; sums(&s.Call) && !inOut && own.Usable { // last, since nobody else waits for these
+	if own := &s.Sources[o.rank]; sums(&s.Call) && !inOut && own.Usable && !quantizesOwnLate(s) { // last, since nobody else waits for these
 		o.makeReturns(s, o.rank, 0, own.Records)
 	}
 	return nil
+}
+
+// quantizesRuns reports whether the returned rows are a step's outputs, each in FP8 under its own number.
+func quantizesRuns(l *wire.Layout) bool {
+	return l.ReturnFP8 && !l.Sums() && l.Variant.Along == wire.Step
+}
+
+// quantizesOwnLate reports whether this rank's own rows are quantised as they are summed, and so stay in the cache.
+func quantizesOwnLate(s *exchange.Step) bool { return s.OutputsStay && quantizesRuns(s.Layout) }
+
+// sendRuns quantises a peer's rows, and gives them to the channels while they are still in the cache.
+func (o *onCPU) sendRuns(s *exchange.Step, p *exchange.Session) {
+	runs, spans, packed := o.runsOf(p, s.Area), o.group.Spans(), 0
+	for enough := o.cpu.Threads() * chunkBytes / o.Returned.Stride; len(runs) > 0; {
+		count, rows := 0, 0
+		for ; count < len(runs) && rows <= enough; count++ {
+			rows += int(runs[count].Rows)
+		}
+		o.job.step, o.job.runs, runs = s, runs[:count], runs[count:]
+		o.cpu.Split(o.runRange, count, 2*rows*o.Output.Stride/count)
+		if packed = o.packRuns(spans, o.job.runs, s.Area, packed); len(runs) > 0 {
+			p.Push(wire.Combine + s.Area)
+		}
+	}
+	o.addRuns(spans, p, s.Area)
+}
+
+func (o *onCPU) quantizeRuns(_, from, to int) {
+	s := o.job.step
+	for _, run := range o.job.runs[from:to] {
+		for row := int(run.First); row < int(run.First+run.Rows); row++ {
+			o.putRow(s.Layout, o.window[o.Area[s.Area].Returns:], row, values(s.Layout, s.Outputs.Host, row))
+		}
+	}
 }
 
 // returnTo makes a peer's rows, and returns the number of records whose rows it has already given the channels.
@@ -119,7 +157,7 @@ func (o *onCPU) returnRecords(worker, from, to int) {
 			o.returnRows(record, rows)
 		}
 	}
-	own.forget()
+	own.forget(o.TopK)
 }
 
 // returnRows puts a step's rows under their own numbers, and a chunk's together, the last row first.

@@ -20,7 +20,8 @@ func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record in
 	at := &c.Area[area]
 	reply := *wire.At[wire.Reply](p.TheirInbox, at.Reply)
 	if reply.RowStride == 0 && !c.Sums() {
-		c.runs(spans, p, area, int(reply.Experts))
+		c.packRuns(spans, c.runsOf(p, area), area, 0)
+		c.addRuns(spans, p, area)
 		return
 	}
 	c.records(spans, p, area, record, int(reply.Records))
@@ -29,17 +30,26 @@ func (c copies) rest(spans *exchange.Spans, p *exchange.Session, area, record in
 	}
 }
 
-// runs packs a step's runs one after another in the peer's inbox, and rewrites them to say so.
-func (c copies) runs(spans *exchange.Spans, p *exchange.Session, area, count int) {
-	at, stride, packed := &c.Area[area], c.Returned.Stride, 0
-	runs := wire.Slice[wire.Run](p.TheirInbox, at.Runs, count)
+func (c copies) runsOf(p *exchange.Session, area int) []wire.Run {
+	at := &c.Area[area]
+	return wire.Slice[wire.Run](p.TheirInbox, at.Runs, int(wire.At[wire.Reply](p.TheirInbox, at.Reply).Experts))
+}
+
+// packRuns puts a step's runs one after another in the peer's inbox from the given row on, and rewrites them to
+// say so. It returns the next row.
+func (c copies) packRuns(spans *exchange.Spans, runs []wire.Run, area, packed int) int {
+	at, stride := &c.Area[area], c.Returned.Stride
 	for i, run := range runs {
 		if run.Rows > 0 {
 			spans.AddRows(at.Returns+int(run.First)*stride, c.CopyView().Returns[area]+packed*stride, int(run.Rows)*stride)
 			runs[i].First, packed = uint32(packed), packed+int(run.Rows)
 		}
 	}
-	spans.AddStaged(at.Runs, wire.RunBytes*len(runs))
+	return packed
+}
+
+func (c copies) addRuns(spans *exchange.Spans, p *exchange.Session, area int) {
+	spans.AddStaged(c.Area[area].Runs, wire.RunBytes*len(c.runsOf(p, area)))
 }
 
 // records adds the rows in the peer's share for its records from..to-1.

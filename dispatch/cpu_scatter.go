@@ -71,7 +71,7 @@ func (o *onCPU) scatterRecords(worker, from, to int) {
 		}
 		o.deliver(own, token)
 	}
-	clear(own.to[:]) // they may point into the caller's memory
+	clear(own.to[:l.TopK]) // they may point into the caller's memory
 }
 
 // findRows gives each slot's row, or -1, and reports whether all lie in their runs.
