@@ -11,6 +11,9 @@ import (
 // chunkBytes of rows are made before they are handed to the channels, which send them meanwhile.
 const chunkBytes = 256 << 10
 
+// streamBytes is the work from which returned rows are written past the cache. Only a peer reads them.
+const streamBytes = 4 << 20
+
 func (o *onCPU) CopyOutputs(s *exchange.Step) error {
 	o.copyOutputs(s, false)
 	return nil
@@ -139,7 +142,11 @@ func (o *onCPU) returnTo(s *exchange.Step, p *exchange.Session) (sent int) {
 // makeReturns copies, quantises or sums the outputs for a source's records from..to-1.
 func (o *onCPU) makeReturns(s *exchange.Step, source, from, to int) {
 	o.job.step, o.job.source, o.job.firstRecord = s, source, from
-	o.cpu.Split(o.returnRange, to-from, (1+s.Layout.RecordRows())*s.Layout.Output.Stride)
+	recordBytes := (1 + s.Layout.RecordRows()) * s.Layout.Output.Stride
+	o.job.stream = (to-from)*recordBytes >= streamBytes
+	if o.cpu.Split(o.returnRange, to-from, recordBytes); o.job.stream {
+		o.cpu.FenceStreams()
+	}
 }
 
 func (o *onCPU) returnRecords(worker, from, to int) {
@@ -154,14 +161,14 @@ func (o *onCPU) returnRecords(worker, from, to int) {
 		case l.Sums():
 			o.sumSlots(own, record, rows)
 		case source != o.rank || !s.OwnInPlace():
-			o.returnRows(record, rows)
+			o.returnRows(own, record, rows)
 		}
 	}
 	own.forget(o.TopK)
 }
 
 // returnRows puts a step's rows under their own numbers, and a chunk's together, the last row first.
-func (o *onCPU) returnRows(record int, rows []int32) {
+func (o *onCPU) returnRows(own *scratch, record int, rows []int32) {
 	s := o.job.step
 	l := s.Layout
 	var sorted [wire.MaxTopK]int32
@@ -170,10 +177,15 @@ func (o *onCPU) returnRows(record int, rows []int32) {
 	distinct = slices.Compact(distinct)
 	for taken := 0; taken < len(distinct) && distinct[len(distinct)-1-taken] >= 0; taken++ {
 		row := int(distinct[len(distinct)-1-taken])
-		if l.Variant.Along == wire.Step {
+		switch at, stride := record*l.RecordRows()+taken, l.Output.Stride; {
+		case l.Variant.Along == wire.Step:
 			o.putRow(l, o.window[l.Area[s.Area].Returns:], row, values(l, s.Outputs.Host, row))
-		} else if taken < l.RecordRows() {
-			o.putRow(l, o.share(s.Area, o.job.source), record*l.RecordRows()+taken, values(l, s.Outputs.Host, row))
+		case taken >= l.RecordRows():
+		case l.ReturnFP8:
+			o.putRow(l, o.share(s.Area, o.job.source), at, values(l, s.Outputs.Host, row))
+		default:
+			own.codes[0] = &o.share(s.Area, o.job.source)[at*stride:][:stride][0]
+			o.cpu.Scatter(own.codes[:1], s.Outputs.Host[row*stride:][:stride], o.job.stream)
 		}
 	}
 }

@@ -90,6 +90,8 @@ func (g *Group) along(ctx context.Context, routes *Routes, accept func(*area) er
 		return wrap(ctx.Err())
 	case routes.group != nil && routes.group != g:
 		return badInput(errors.New("the routes belong to another group"))
+	case routes.overwritten():
+		return badInput(errors.New("the memory of the routes has been overwritten: keep it for as long as they are used"))
 	}
 	defer first.end()
 	if err := accept(first); err != nil {
@@ -103,7 +105,7 @@ func (g *Group) along(ctx context.Context, routes *Routes, accept func(*area) er
 	}
 	for i := first.Area; i < len(g.areas) && p.width < p.chunks; i++ {
 		if a := &g.areas[i]; a.stage == free {
-			a.Serial, a.Stream = a.Serial+1, p.whole.Stream
+			a.Serial, a.Stream, a.Layout = a.Serial+1, p.whole.Stream, p.whole.Layout
 			if err := g.dispatch.Begin(a.Step); err != nil {
 				return wrap(err)
 			}

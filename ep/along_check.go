@@ -51,7 +51,7 @@ func (c *checker) begin(routes *Routes, name string, t *Tensor, a *area, variant
 func (c *checker) fail(err error) { c.err = cmp.Or(c.err, err) }
 
 func (c *checker) note(name string, e extent, writes bool) {
-	if writes && c.g.owns(e) {
+	if writes && c.g.owns(e) || e.overlaps(c.g.window()) { // the chunks go through the window
 		c.fail(fmt.Errorf("%s overlaps memory of the group's: use a buffer of your own", name))
 	}
 	for _, other := range c.taken[:c.count] {

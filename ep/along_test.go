@@ -463,3 +463,51 @@ func TestAStreamingGroupHasNoMemoryThatGrowsWithTheBatch(t *testing.T) {
 		}
 	}
 }
+
+func TestRoutesWhoseMemoryWasUsedAgainAreRefused(t *testing.T) {
+	c := start(t, plainBackend(), chunked, 2)
+	first, second := c.layerOf(3, 3), c.layerOf(9, 9)
+	c.each(func(r *rank) {
+		memory, flights := r.blank(ep.U8, 0, r.group.RoutesBytes(9)), []*flight{r.newFlight(first), r.newFlight(second)}
+		for _, f := range flights {
+			routing := f.routing(0)
+			routing.Memory = memory
+			var err error
+			f.routes, err = r.group.Route(r.ctx, routing)
+			require.NoError(r, err)
+		}
+		require.ErrorContains(r, flights[0].deliver(), "has been overwritten")
+		require.NoError(r, flights[1].deliver())
+		back := flights[1].returning()
+		clear(ep.Data[byte](memory))
+		require.ErrorIs(r, r.group.CombineAlong(r.ctx, flights[1].routes, back), ep.ErrBadInput)
+	})
+}
+
+func TestAReturnTakesNeitherOutNorWeightsThatWereReplaced(t *testing.T) {
+	c := start(t, plainBackend(), small, 1)
+	l := c.layer()
+	l.keep = true
+	c.each(func(r *rank) {
+		f := r.newFlight(l)
+		require.NoError(r, f.do(sendDispatch, receiveDispatch))
+		out := f.step.Out()
+		require.NoError(r, f.step.BindWeights(f.weights))
+		routes := f.step.Routes()
+		require.NoError(r, f.do(receiveCombine))
+		back := ep.Return{Outputs: out, Y: f.y}
+		require.ErrorContains(r, r.group.CombineAlong(r.ctx, routes, back), "give Weights")
+		back.Weights = f.weights
+		require.ErrorContains(r, r.group.CombineAlong(r.ctx, routes, back), "Outputs overlaps memory of the group's")
+	})
+}
+
+func TestALongBatchNeedsABoundInTheBatchedLayout(t *testing.T) {
+	config := chunked
+	config.Layout = ep.Batched
+	c := start(t, plainBackend(), config, 1)
+	c.each(func(r *rank) {
+		require.ErrorContains(r, r.newFlight(c.layerOf(3)).route(0), "set MostTokens or SlabRows")
+		r.streamed(c.layerOf(2), 0)
+	})
+}

@@ -33,7 +33,8 @@ type Routing struct {
 
 // Routes is where one batch's slots went, and where its rows are on this rank. It lives in memory of the
 // caller's, which must stay as it is, and so any number can be kept for any time. Later changes of placement
-// or membership do not change it. [Group.DispatchAlong] and [Group.CombineAlong] use it, as often as need be.
+// or membership do not change it. A CPU refuses routes whose memory has been used again; a GPU cannot tell.
+// [Group.DispatchAlong] and [Group.CombineAlong] use it, as often as need be.
 //
 // A rank that joined later takes part in those calls with the zero Routes.
 type Routes struct {
@@ -45,6 +46,7 @@ type Routes struct {
 	slabRows   int
 	rows       int // -1 if only the device knows
 	weighted   bool
+	serial     uint32 // in the head, if the host has read that
 }
 
 // RoutesBytes returns the memory that the routes of a batch of so many tokens take.
@@ -83,7 +85,7 @@ func (g *Group) Route(ctx context.Context, routing Routing) (Routes, error) {
 		return Routes{}, wrap(failure)
 	}
 	if known {
-		routes.rows, routes.mostTokens = int(head.Rows), int(max(head.MostTokens, head.Tokens))
+		routes.rows, routes.mostTokens, routes.serial = int(head.Rows), int(max(head.MostTokens, head.Tokens)), head.Serial
 	}
 	return routes, err
 }
@@ -95,6 +97,8 @@ func (g *Group) acceptRouting(r *Routing, a *area) (err error) {
 		return fmt.Errorf("the routing has %d tokens and MostTokens %d, but the limit is %d: split it", rows, r.MostTokens, most)
 	case r.MostTokens > 0 && rows > r.MostTokens:
 		return fmt.Errorf("the routing has %d tokens but MostTokens is %d", rows, r.MostTokens)
+	case l.Batched && rows > l.MaxTokens && r.MostTokens == 0 && r.SlabRows == 0:
+		return fmt.Errorf("the routing has %d tokens but the default slabs are for %d a rank: set MostTokens or SlabRows", rows, l.MaxTokens)
 	}
 	variant := l.Variant
 	variant.CountOnly, variant.Keep, variant.MostTokens = true, true, r.MostTokens
@@ -160,7 +164,7 @@ func (s Step) Routes() (routes Routes) {
 	s.view(received, combineSent, func(f frame) Tensor {
 		if routes = f.a.routes; routes.group != nil {
 			if head, known, _ := f.g.dispatch.ReadRoutes(routes.memory, 0, false); known { // it fails only in waiting
-				routes.rows = int(head.Rows)
+				routes.rows, routes.serial = int(head.Rows), head.Serial
 			}
 		}
 		return Tensor{}
@@ -186,6 +190,11 @@ func (r Routes) Offsets() Tensor {
 		return Tensor{}
 	}
 	return trim(newTensor(I32, r.memory.From(r.layout().Offsets), r.group.inner.Layout.OffsetCount(r.experts)))
+}
+
+// overwritten can tell only in host memory.
+func (r *Routes) overwritten() bool {
+	return r.memory.Host != nil && wire.At[wire.RoutesHead](r.memory.Host, 0).Serial != r.serial
 }
 
 func (r *Routes) extent() extent {

@@ -167,7 +167,7 @@ func (s Step) BindOut(outputs Tensor) error {
 }
 
 // BindWeights gives the weights of a batch that had LateWeights, or replaces those that it had, in the Exact
-// combine. They are F32 [tokens, TopK], and Combine reads them.
+// combine. They are F32 [tokens, TopK], and Combine reads them. Routes that the step keeps do not have them.
 func (s Step) BindWeights(weights Tensor) error {
 	a, err := s.lock("BindWeights", dispatchSent, combineSent)
 	if err != nil {
@@ -182,7 +182,7 @@ func (s Step) BindWeights(weights Tensor) error {
 	if err != nil {
 		return badInput(err)
 	}
-	a.LateWeights, a.lateWeights = memory, false
+	a.LateWeights, a.lateWeights, a.routes.weighted = memory, false, false
 	return nil
 }
 

@@ -101,6 +101,37 @@ func TestConsecutiveStepsMayBeOnDifferentStreams(t *testing.T) {
 	})
 }
 
+// A step holds one area while a long call takes the other. The short call after it finds the first area free.
+func TestCallsAlongRoutesKeepTheirOrderInAnyArea(t *testing.T) {
+	onBackends(t, []string{"grid/inproc", "host/copy"}, func(t *testing.T, b backend) {
+		c := startStreaming(t, b, small, 2)
+		streams, layers := secondStreams(t, c), []*layer{c.layerOf(40, 40), c.layerOf(2, 2)}
+		flights, deliveries := make([][]*flight, 2), make([][]ep.Delivery, 2)
+		c.each(func(r *rank) {
+			for _, l := range layers {
+				f := r.streamed(l, 0)
+				flights[r.number], deliveries[r.number] = append(flights[r.number], f), append(deliveries[r.number], f.delivery())
+			}
+		})
+		for _, r := range c.ranks { // rank 0 has enqueued all before rank 1 begins
+			f, d, other := flights[r.number], deliveries[r.number], streams[r.number]
+			step, err := r.group.Dispatch(c.ctx, ep.Batch{Stream: other})
+			require.NoError(t, err)
+			require.NoError(t, r.group.DispatchAlong(c.ctx, f[0].routes, d[0]))
+			require.NoError(t, step.Combine(c.ctx, ep.Tensor{}))
+			d[1].Stream = other
+			require.NoError(t, r.group.DispatchAlong(c.ctx, f[1].routes, d[1]))
+			time.Sleep(20 * time.Millisecond)
+		}
+		c.each(func(r *rank) {
+			require.NoError(r, r.outcome(r.gpu.Synchronize(streams[r.number])))
+			for _, f := range flights[r.number] {
+				require.NoError(r, f.giveBack())
+			}
+		})
+	})
+}
+
 func TestOnMovesTheRestOfAStepToAnotherStream(t *testing.T) {
 	onBackends(t, graphBackends, func(t *testing.T, b backend) {
 		c := start(t, b, small, 2)

@@ -4,6 +4,7 @@ import (
 	"sync/atomic"
 
 	"github.com/epmesh/epmesh/internal/device"
+	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
@@ -51,10 +52,22 @@ func (e *engine) Begin(c *device.Call) error {
 	if o.captured = id != 0; err != nil {
 		return err
 	}
+	for area := range e.Areas {
+		// Calls along routes share their counts of chunks, whichever areas they take.
+		if err == nil && (area == c.Area || c.Layout.Variant.Along != wire.Step) {
+			err = e.followArea(area, c, id)
+		}
+	}
+	return err
+}
+
+// followArea orders a call after an area's last, in the capture of the given id or else eagerly.
+func (e *engine) followArea(area int, c *device.Call, id uint64) error {
+	o := &e.order[area]
 	if id == 0 {
 		return o.follow(e.context, c.Stream, 0)
 	}
-	e.device.noteCaptured(id, capturedStep{e, c.Area, c.Serial, true})
+	e.device.noteCaptured(id, capturedStep{e, area, c.Serial, area == c.Area})
 	if id == o.capture && c.Stream != o.capturedStream {
 		return e.context.WaitEvent(c.Stream, o.inCapture)
 	}
