@@ -66,6 +66,11 @@ type Device struct {
 	mu       sync.Mutex
 	groups   int
 	closed   bool
+	*tracked // behind a pointer, so that a Device can be compared
+}
+
+// tracked is what a device remembers from one call to the next, under its lock.
+type tracked struct {
 	retired  map[*engine]bool // closed groups whose memory is kept for an open step
 	captures []*capture       // that Capture has begun and not ended
 	spent    []*replays       // of closed graphs, which a next step may still wait for
@@ -98,7 +103,7 @@ func Open(ordinal int, config Config) (*Device, error) {
 	if err != nil {
 		return nil, wrap(err)
 	}
-	d := &Device{config: config, context: context.Relaxed(), retired: map[*engine]bool{}}
+	d := &Device{config: config, context: context.Relaxed(), tracked: &tracked{retired: map[*engine]bool{}}}
 	if err = d.checkConfig(); err == nil {
 		err = d.loadKernels()
 	}
