@@ -28,6 +28,7 @@ type driver struct {
 	workers       []*worker
 	workerAddress []byte
 	mappers       []*mapper // one for each kind of shared memory
+	orphans       orphans
 
 	life    sync.RWMutex // read while connecting
 	closed  bool
@@ -42,6 +43,7 @@ type driver struct {
 // workerAddress is what a peer needs in order to connect.
 type workerAddress struct {
 	Host    host
+	Process process
 	Workers [][]byte
 }
 
@@ -59,7 +61,7 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		return nil, err
 	}
 
-	ours := workerAddress{Host: d.host}
+	ours := workerAddress{Host: d.host, Process: thisProcess()}
 	for i := range config.Workers {
 		w, address, err := openWorker(d, i == 0)
 		if err != nil {
@@ -120,6 +122,7 @@ func (d *driver) Close() {
 	for _, m := range d.mappers {
 		m.close()
 	}
+	d.orphans.sweep()
 	C.free(unsafe.Pointer(&d.gates[0]))
 	d.releaseContext()
 }

@@ -23,6 +23,7 @@ type peerLink struct {
 	driver   *driver
 	channels []*channel
 	puts     bool // it sends with puts, not active messages
+	local    bool // the peer has our System V segments
 	maps     atomic.Bool
 
 	firstWorker []byte // the peer's address
@@ -50,7 +51,10 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 		return nil, refuse("it is on another host")
 	}
 
-	l := &peerLink{driver: d, broken: broken, firstWorker: theirs.Workers[0]}
+	l := &peerLink{driver: d, broken: broken, firstWorker: theirs.Workers[0], local: d.host.sharesMemory(theirs.Host)}
+	if l.local {
+		d.orphans.watch(theirs.Process)
+	}
 	l.maps.Store(way == SHM || way == Auto && d.host == theirs.Host)
 	for i := range d.config.Channels * len(d.workers) {
 		if err := l.addChannel(d.workers[i%len(d.workers)], theirs.Workers[i%len(d.workers)]); err != nil {
@@ -162,5 +166,8 @@ func (l *peerLink) Close() {
 	l.reporting.Do(func() {})
 	for _, ch := range l.channels {
 		ch.close()
+	}
+	if l.local {
+		l.driver.orphans.sweep()
 	}
 }
