@@ -70,6 +70,8 @@ type channel struct {
 func (c *channel) Way() string { return "inproc" }
 
 func (c *channel) CopyWay() string { return c.Way() }
+func (c *channel) Reason() string  { return "it is in this process" }
+func (c *channel) MayShare() bool  { return c.Maps() }
 
 func (*channel) WireUp(context.Context) error { return nil }
 

@@ -38,48 +38,6 @@ func takeText(text *C.char) string {
 
 func version() string { return C.GoString(C.ucp_get_version_string()) }
 
-func (t Transport) devices() string {
-	devices := cmp.Or(t.Devices, os.Getenv("UCX_NET_DEVICES"))
-	if t.Way == SHM {
-		return cmp.Or(devices, "lo")
-	}
-	return cmp.Or(devices, "all")
-}
-
-// ucxConfig returns our changes to UCX's defaults.
-func (t Transport) ucxConfig() map[string]string {
-	config := map[string]string{"NET_DEVICES": t.devices()}
-	suggest := func(key, value string) {
-		if os.Getenv("UCX_"+key) != "" {
-			return
-		}
-		config[key] = value
-		if bare, ok := strings.CutPrefix(key, "TCP_"); ok { // UCX 1.13 wants a transport's keys bare
-			config[bare] = value
-		}
-	}
-	suggest("ALLOC_PRIO", "md:sysv,md:posix,mmap") // all lazy or shareable, and all zeroed
-	suggest("TCP_TX_SEG_SIZE", segmentSize)
-	suggest("TCP_RX_SEG_SIZE", segmentSize)
-	suggest("TCP_MAX_IOV", fmt.Sprint(C.EPM_MAX_SPANS+2))
-	suggest("ZCOPY_THRESH", "2K")
-	switch t.Way {
-	case TCP:
-		config["TLS"] = "tcp"
-	case SHM: // the endpoints are on TCP, where a killed peer cannot jam the worker
-		suggest("TLS", "sysv,posix,tcp")
-	case RMA: // a put over TCP aborts its target if the sender is killed
-		suggest("TLS", "^tcp,cma,"+gpuTransports)
-		suggest("MM_ERROR_HANDLING", "y")
-	case Auto:
-		suggest("TLS", "^cma,"+gpuTransports)
-	}
-	return config
-}
-
-// gpuTransports are of no use: ranks share device windows themselves, and inboxes are in host memory.
-const gpuTransports = "cuda_ipc,gdr_copy"
-
 func openContext(changes map[string]string) (context C.ucp_context_h, err error) {
 	catchLog()
 	var config *C.ucp_config_t

@@ -154,6 +154,20 @@ func (l *peerLink) CopyWay() string {
 	return TCP.String()
 }
 
+func (l *peerLink) Reason() string {
+	switch way := l.driver.config.Way; {
+	case way != Auto:
+		return fmt.Sprintf("transport %v was asked for", way)
+	case l.Maps():
+		return "it is on this host"
+	case l.puts:
+		return "its memory cannot be mapped, and UCX has an RDMA path to it"
+	}
+	return "its memory cannot be mapped, and UCX has no RDMA path to it"
+}
+
+func (l *peerLink) MayShare() bool { return l.driver.config.Way == Auto || l.driver.config.Way == SHM }
+
 func (l *peerLink) ChannelBytes() []uint64 {
 	bytes := make([]uint64, len(l.channels))
 	for i, ch := range l.channels {

@@ -22,3 +22,11 @@ type GPUSender interface {
 	// The region serves nothing else, and the host must not touch its bytes.
 	RegisterGPU(gpu GPU, address uintptr, bytes int) (Region, error)
 }
+
+// SplitInboxes is a Link whose peer may be able to write to an inbox that lies in two regions.
+type SplitInboxes interface {
+	// OpenSplitInbox opens an inbox whose first bytes, the signals among them, are all of head, which is host
+	// memory, and whose other bytes are tail, which may be from RegisterGPU. The peer's Sender sees one inbox.
+	// A signal says that the NIC has delivered the bytes, and not yet that a running kernel can see them.
+	OpenSplitInbox(head, tail Region) (Inbox, error)
+}

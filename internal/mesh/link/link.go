@@ -69,7 +69,11 @@ type Link interface {
 	Way() string
 	// CopyWay names how a Sender sends, which is the same unless the link maps.
 	CopyWay() string
+	// Reason says in a few words why the way is what it is.
+	Reason() string
 
+	// MayShare reports whether the transport's settings let the two ranks share GPU memory, if their GPUs can.
+	MayShare() bool
 	// Maps reports whether Map is expected to give a mapping.
 	Maps() bool
 	// Map maps one of the peer's regions. It returns nil and no error if this link sends instead.
