@@ -1,0 +1,143 @@
+package doctor
+
+import (
+	"fmt"
+	"io/fs"
+	"math"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// unlimited stands for any limit that is too large to matter.
+const unlimited = math.MaxInt64
+
+// kernelFiles reads /proc and /sys, from a file system that is rooted at /.
+type kernelFiles struct{ fs.FS }
+
+// text is empty for a file that cannot be read.
+func (k kernelFiles) text(elements ...string) string {
+	data, _ := fs.ReadFile(k.FS, path.Join(elements...))
+	return strings.TrimSpace(string(data))
+}
+
+func (k kernelFiles) list(pattern string) []string {
+	names, _ := fs.Glob(k.FS, pattern+"/*")
+	return names
+}
+
+// identify returns a file's device and inode, which do not depend on the namespace that it is seen from.
+func (k kernelFiles) identify(name string) [2]uint64 {
+	if info, err := fs.Stat(k.FS, name); err == nil {
+		if stat, ok := info.Sys().(*syscall.Stat_t); ok {
+			return [2]uint64{stat.Dev, stat.Ino}
+		}
+	}
+	return [2]uint64{}
+}
+
+type lockedMemory struct {
+	Limit  int
+	Exempt bool
+}
+
+// mayLockAll reports whether the process has CAP_IPC_LOCK, which counts only in the first user namespace.
+func (k kernelFiles) mayLockAll() bool {
+	var effective uint64
+	_, rest, _ := strings.Cut(k.text("proc/self/status"), "CapEff:")
+	_, _ = fmt.Sscanf(rest, "%x", &effective)            // it stays 0 if it cannot be read
+	users := strings.Fields(k.text("proc/self/uid_map")) // absent from a kernel without user namespaces
+	return effective&(1<<unix.CAP_IPC_LOCK) != 0 && (len(users) == 0 || slices.Equal(users, []string{"0", "0", "4294967295"}))
+}
+
+// systemV is the limits on shared segments in the process's IPC namespace, less what is in use.
+type systemV struct {
+	Namespace                             string
+	SegmentBytes, FreeBytes, FreeSegments int
+}
+
+func (k kernelFiles) systemV(pageBytes int) *systemV {
+	var limits [3]int
+	for i, name := range []string{"shmmax", "shmall", "shmmni"} {
+		limit, err := strconv.ParseUint(k.text("proc/sys/kernel", name), 10, 64)
+		if err != nil {
+			return nil
+		}
+		limits[i] = int(min(limit, unlimited))
+	}
+	s := &systemV{SegmentBytes: limits[0], FreeBytes: min(limits[1], unlimited/pageBytes) * pageBytes, FreeSegments: limits[2]}
+	s.Namespace, _ = fs.ReadLink(k.FS, "proc/self/ns/ipc")
+	for line := range strings.Lines(k.text("proc/sysvipc/shm")) {
+		var key, id, permissions string
+		var bytes int
+		if _, notSegment := fmt.Sscan(line, &key, &id, &permissions, &bytes); notSegment == nil {
+			s.FreeBytes, s.FreeSegments = max(0, s.FreeBytes-bytes), max(0, s.FreeSegments-1)
+		}
+	}
+	return s
+}
+
+// quota is the CPU time that all processes under one control group may take.
+type quota struct {
+	Group [2]uint64
+	Cores float64
+}
+
+// quotas returns those of the process's control group and its ancestors, in either version of the hierarchy.
+func (k kernelFiles) quotas() (found []quota) {
+	for line := range strings.Lines(k.text("proc/self/cgroup")) {
+		fields := strings.SplitN(strings.TrimSpace(line), ":", 3)
+		if len(fields) < 3 || fields[1] != "" && !slices.Contains(strings.Split(fields[1], ","), "cpu") {
+			continue
+		}
+		// A container may have its own group mounted as the root, where the walk ends.
+		for group, more := path.Clean("/"+fields[2]), true; more; group, more = path.Dir(group), group != "/" {
+			dir := path.Join("sys/fs/cgroup", group)
+			limit := k.text(dir, "cpu.max")
+			if fields[1] != "" {
+				dir = path.Join("sys/fs/cgroup/cpu", group)
+				limit = k.text(dir, "cpu.cfs_quota_us") + " " + k.text(dir, "cpu.cfs_period_us")
+			}
+			var allowed, period float64
+			if _, none := fmt.Sscan(limit, &allowed, &period); none == nil && allowed > 0 && period > 0 {
+				found = append(found, quota{k.identify(dir), allowed / period})
+			}
+		}
+	}
+	return found
+}
+
+// port is one port of an RDMA NIC.
+type port struct {
+	Name   string // as UCX names it
+	Active bool
+}
+
+func (k kernelFiles) ports() (found []port) {
+	for _, dir := range k.list("sys/class/infiniband/*/ports") {
+		name := path.Base(path.Dir(path.Dir(dir))) + ":" + path.Base(dir)
+		found = append(found, port{name, strings.HasSuffix(k.text(dir, "state"), ": ACTIVE")})
+	}
+	return found
+}
+
+func (k kernelFiles) hasPeerMemory() bool {
+	return slices.ContainsFunc([]string{"sys/module/nvidia_peermem", "sys/module/nv_peer_mem", "sys/kernel/mm/memory_peers/nv_mem"}, func(dir string) bool {
+		_, err := fs.Stat(k.FS, dir)
+		return err == nil
+	})
+}
+
+// hasDMABuf asks for NVIDIA's open kernel module and Linux 5.12, and returns nil if either version is hidden.
+func (k kernelFiles) hasDMABuf() *bool {
+	var major, minor int
+	driver := k.text("proc/driver/nvidia/version")
+	if _, err := fmt.Sscanf(k.text("proc/sys/kernel/osrelease"), "%d.%d", &major, &minor); err != nil || driver == "" {
+		return nil
+	}
+	return new(strings.Contains(driver, "Open Kernel Module") && (major > 5 || major == 5 && minor >= 12))
+}

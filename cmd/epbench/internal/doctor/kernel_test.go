@@ -1,0 +1,83 @@
+package doctor
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// kernelWith writes real files, since control groups are told apart by their inodes.
+func kernelWith(t *testing.T, files map[string]string) kernelFiles {
+	root := t.TempDir()
+	for name, text := range files {
+		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(root, name)), 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(root, name), []byte(text+"\n"), 0o600))
+	}
+	return kernelFiles{os.DirFS(root)}
+}
+
+func TestTheCapabilityToLockCountsOnlyInTheFirstUserNamespace(t *testing.T) {
+	for given, want := range map[[2]string]bool{
+		{"0000000000004000", "         0          0 4294967295"}: true,
+		{"00000000a80425fb", "         0          0 4294967295"}: false,
+		{"000001ffffffffff", "         0       1000          1"}: false,
+	} {
+		k := kernelWith(t, map[string]string{
+			"proc/self/status": "CapPrm:\t000001ffffffffff\nCapEff:\t" + given[0] + "\nCapBnd:\t000001ffffffffff", "proc/self/uid_map": given[1],
+		})
+		assert.Equal(t, want, k.mayLockAll(), given)
+	}
+}
+
+func TestSystemVLimitsAreLessWhatIsInUse(t *testing.T) {
+	files := map[string]string{
+		"proc/sys/kernel/shmmax": "18446744073692774399", "proc/sys/kernel/shmall": "10", "proc/sys/kernel/shmmni": "4096",
+		"proc/sysvipc/shm": "key shmid perms size cpid\n0 7 1660 8192 5\n-12 8 660 4096 5",
+	}
+	assert.Equal(t, &systemV{SegmentBytes: unlimited, FreeBytes: 7 * 4096, FreeSegments: 4094}, kernelWith(t, files).systemV(4096))
+	files["proc/sys/kernel/shmall"] = "18446744073692774399"
+	assert.Greater(t, kernelWith(t, files).systemV(4096).FreeBytes, 1<<62)
+	assert.Nil(t, kernelWith(t, nil).systemV(4096))
+}
+
+func TestQuotasAreFoundAtEveryLevelOfEitherHierarchy(t *testing.T) {
+	found := kernelWith(t, map[string]string{
+		"proc/self/cgroup": "0::/job/step/task", "sys/fs/cgroup/job/step/task/cpu.max": "50000 100000",
+		"sys/fs/cgroup/job/step/cpu.max": "max 100000", "sys/fs/cgroup/job/cpu.max": "400000 100000",
+	}).quotas()
+	require.Len(t, found, 2)
+	assert.Equal(t, []float64{0.5, 4}, []float64{found[0].Cores, found[1].Cores})
+	assert.NotEqual(t, found[0].Group, found[1].Group)
+
+	files := map[string]string{
+		"proc/self/cgroup":                   "3:cpuset:/\n2:cpu,cpuacct:/docker/1f",
+		"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "150000", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+	}
+	found = kernelWith(t, files).quotas()
+	require.Len(t, found, 1)
+	assert.Equal(t, 1.5, found[0].Cores)
+	files["sys/fs/cgroup/cpu/cpu.cfs_quota_us"] = "-1"
+	assert.Empty(t, kernelWith(t, files).quotas())
+}
+
+func TestPortsThatAreDownAreListed(t *testing.T) {
+	assert.Equal(t, []port{{"mlx5_0:1", true}, {"mlx5_0:2", false}, {"mlx5_1:1", false}}, kernelWith(t, map[string]string{
+		"sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE", "sys/class/infiniband/mlx5_0/ports/2/state": "1: DOWN",
+		"sys/class/infiniband/mlx5_1/ports/1/state": "2: INIT",
+	}).ports())
+}
+
+func TestGPUDirectIsReadFromTheModulesAndTheKernel(t *testing.T) {
+	const open, closed = "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  570.1", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.1"
+	for given, want := range map[[2]string]*bool{
+		{open, "5.12.0"}: new(true), {open, "6.1.0-9"}: new(true), {open, "5.4.0"}: new(false), {closed, "6.1.0"}: new(false), {"", "6.1.0"}: nil,
+	} {
+		k := kernelWith(t, map[string]string{"proc/driver/nvidia/version": given[0], "proc/sys/kernel/osrelease": given[1]})
+		assert.Equal(t, want, k.hasDMABuf(), given)
+		assert.False(t, k.hasPeerMemory())
+	}
+	assert.True(t, kernelWith(t, map[string]string{"sys/module/nvidia_peermem/version": "570.1"}).hasPeerMemory())
+}
