@@ -38,6 +38,8 @@ type scratch struct {
 	codes   [wire.MaxTopK]*byte
 	weights [wire.MaxTopK + 1]float32
 	slots   [wire.MaxTopK]wire.Slot
+	order   [wire.MaxTopK]int32
+	to      [1]*byte
 	row     []uint16 // a sum on its way to FP8
 	ownRows []byte   // one token's, in FP8
 }

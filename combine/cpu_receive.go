@@ -102,7 +102,7 @@ func (o *onCPU) returned(own *scratch, token, k int, slot wire.Slot) []byte {
 		l, stride := s.Layout, s.Layout.Returned.Stride
 		if row >= 0 && rank == o.rank && quantizesOwnLate(s) {
 			own.ownRows = slices.Grow(own.ownRows[:0], l.TopK*stride)[:l.TopK*stride]
-			o.putRow(l, own.ownRows, k, values(l, s.Outputs.Host, row))
+			o.quantize(l, own.ownRows, k, values(l, s.Outputs.Host, row), o.nextOwn(s, token*l.TopK+k))
 			memory, row = own.ownRows, k
 		}
 		if row >= 0 && (row+1)*stride <= len(memory) {
@@ -110,6 +110,20 @@ func (o *onCPU) returned(own *scratch, token, k int, slot wire.Slot) []byte {
 		}
 	}
 	o.lose(token, rank)
+	return nil
+}
+
+// nextOwn returns the start of this rank's output for the first of the next few slots that has one, or nil.
+func (o *onCPU) nextOwn(s *exchange.Step, after int) *uint16 {
+	slots := o.slots(s)
+	for i := after + 1; !o.Local && i < min(len(slots), after+2*o.TopK); i++ {
+		if slots[i].Route.Rank() != o.rank {
+			continue
+		}
+		if _, row := o.locate(s, slots[i]); row >= 0 {
+			return &values(s.Layout, s.Outputs.Host, row)[0]
+		}
+	}
 	return nil
 }
 

@@ -193,7 +193,7 @@ func (o *onCPU) packTokens(_, from, to int) {
 		row := o.window[l.Area[s.Area].Outbox+token*format.Stride:][:format.Stride]
 		if l.Format == wire.FP8 || l.Format == wire.FP8Pow2 {
 			o.cpu.Quantize(row[:l.Hidden], wire.Slice[float32](row, format.ScalesAt, format.ScaleBytes/4),
-				wire.Slice[uint16](s.X.Host, token*l.Output.Stride, l.Hidden), l.F16, l.Format == wire.FP8Pow2)
+				wire.Slice[uint16](s.X.Host, token*l.Output.Stride, l.Hidden), nil, l.F16, l.Format == wire.FP8Pow2)
 			continue
 		}
 		copy(row, s.X.Host[token*format.PayloadBytes:][:format.PayloadBytes])

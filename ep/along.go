@@ -113,6 +113,7 @@ func (g *Group) along(ctx context.Context, routes *Routes, accept func(*area) er
 		}
 	}
 	p.run()
+	g.inner.LetGoOfRows()
 	for _, a := range p.areas[:p.width] {
 		a.end()
 	}

@@ -121,7 +121,7 @@ type Engine interface {
 type CPU interface {
 	Engine
 
-	Quantize(codes []byte, scales []float32, row []uint16, f16, pow2 bool)
+	Quantize(codes []byte, scales []float32, row []uint16, next *uint16, f16, pow2 bool)
 	Scatter(to []*byte, row []byte, stream bool)
 	FenceStreams()
 	Sum(to []uint16, rows []*uint16, weights []float32, f16 bool)

@@ -79,6 +79,7 @@ type Group struct {
 	retired  []*Session                // replaced, and not yet released
 	pending  []*Session
 	spans    Spans
+	lent     bool // channels have been given rows in memory of the caller's
 	sends    bool // some active peer is sent copies, or sends them
 
 	steps      atomic.Uint64 // on a GPU the device counts instead

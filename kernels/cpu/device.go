@@ -88,8 +88,8 @@ func (e *engine) Close() error {
 	return nil
 }
 
-func (*engine) Quantize(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
-	quantizeRow(codes, scales, row, f16, pow2)
+func (*engine) Quantize(codes []byte, scales []float32, row []uint16, next *uint16, f16, pow2 bool) {
+	quantizeRow(codes, scales, row, next, f16, pow2)
 }
 
 func (*engine) Scatter(to []*byte, row []byte, stream bool) { scatterRow(to, row, stream) }

@@ -4,7 +4,7 @@ package cpu
 
 func bestISA() instructionSet { return isaGo }
 
-func quantizeBest(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
+func quantizeBest(codes []byte, scales []float32, row []uint16, _ *uint16, f16, pow2 bool) {
 	quantizeGo(codes, scales, row, f16, pow2)
 }
 

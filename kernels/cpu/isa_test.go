@@ -68,7 +68,7 @@ func TestRowRoutinesKeepTheirArgumentsOnTheStack(t *testing.T) {
 			var row, sum [300]uint16
 			var codes, copied [300]byte
 			var scales [3]float32
-			quantizeRow(codes[:], scales[:], row[:], false, false)
+			quantizeRow(codes[:], scales[:], row[:], nil, false, false)
 			sumRows(sum[:], []*uint16{&row[0]}, []float32{1}, false)
 			var packed struct {
 				codes  [304]byte

@@ -14,10 +14,11 @@ const (
 
 // quantizeRow writes an E4M3 code for each value of row and a scale for each block of 128; the last block may be
 // short. The row is F16 if f16 and BF16 otherwise, and pow2 rounds the scales up to powers of two.
-// A block that holds NaN or Inf gets the scale +Inf and NaN codes.
-func quantizeRow(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {
+// A block that holds NaN or Inf gets the scale +Inf and NaN codes. next is only a hint: the start of the row that
+// comes next, or nil if that follows this one.
+func quantizeRow(codes []byte, scales []float32, row []uint16, next *uint16, f16, pow2 bool) {
 	codes, scales = codes[:len(row)], scales[:(len(row)+quantizeBlock-1)/quantizeBlock]
-	quantizeBest(codes, scales, row, f16, pow2)
+	quantizeBest(codes, scales, row, next, f16, pow2)
 }
 
 func quantizeGo(codes []byte, scales []float32, row []uint16, f16, pow2 bool) {

@@ -2,22 +2,22 @@
 
 package cpu
 
-// quantizeBF16AVX2 quantizes len(scales) whole blocks.
+// quantizeBF16AVX2 quantizes len(scales) whole blocks, and prefetches the start of the row at next, or if that is nil, what follows.
 //
 //go:noescape
-func quantizeBF16AVX2(codes []byte, scales []float32, row []uint16, pow2 bool)
+func quantizeBF16AVX2(codes []byte, scales []float32, row []uint16, next *uint16, pow2 bool)
 
-// quantizeF16AVX2 quantizes len(scales) whole blocks.
+// quantizeF16AVX2 quantizes len(scales) whole blocks, and prefetches the start of the row at next, or if that is nil, what follows.
 //
 //go:noescape
-func quantizeF16AVX2(codes []byte, scales []float32, row []uint16, pow2 bool)
+func quantizeF16AVX2(codes []byte, scales []float32, row []uint16, next *uint16, pow2 bool)
 
-// quantizeBF16AVX512 quantizes len(scales) whole blocks.
+// quantizeBF16AVX512 quantizes len(scales) whole blocks, and prefetches the start of the row at next, or if that is nil, what follows.
 //
 //go:noescape
-func quantizeBF16AVX512(codes []byte, scales []float32, row []uint16, pow2 bool)
+func quantizeBF16AVX512(codes []byte, scales []float32, row []uint16, next *uint16, pow2 bool)
 
-// quantizeF16AVX512 quantizes len(scales) whole blocks.
+// quantizeF16AVX512 quantizes len(scales) whole blocks, and prefetches the start of the row at next, or if that is nil, what follows.
 //
 //go:noescape
-func quantizeF16AVX512(codes []byte, scales []float32, row []uint16, pow2 bool)
+func quantizeF16AVX512(codes []byte, scales []float32, row []uint16, next *uint16, pow2 bool)

@@ -136,8 +136,32 @@ func quantizeInputs(f floatFormat) map[string][]uint16 {
 	return inputs
 }
 
+// A row's other values can decide which instructions encode one, so here each has a row to itself.
+func TestQuantizeRowEncodesEveryValueAloneUnderEveryMaximum(t *testing.T) {
+	row, codes, scales := make([]uint16, 128), make([]byte, 128), make([]float32, 1)
+	for mantissa := range uint16(128) {
+		top := (120+mantissa%5)<<7 | mantissa
+		for i := range uint16(25 << 7) { // down to where all codes are 0
+			at := i % 128
+			clear(row)
+			row[(at+64)%128], row[at] = top, (top-i)|i/3%2<<15
+			for _, pow2 := range []bool{false, true} {
+				quantizeRow(codes, scales, row, nil, false, pow2)
+				factor := 448 / formatBF16.value(top)
+				if pow2 {
+					factor = 1 / scales[0]
+				}
+				if want := byte(formatE4M3.round(formatBF16.value(row[at]) * factor)); codes[at] != want {
+					require.Equal(t, want, codes[at], "%#x under %#x, pow2=%t", row[at], top, pow2)
+				}
+			}
+		}
+	}
+}
+
 func TestQuantizeRowFollowsTheDefinition(t *testing.T) {
 	rowArena, codeArena, scaleArena := newArena(t, 1<<20), newArena(t, 1<<19), newArena(t, 1<<14)
+	var hint uint16
 	for _, f := range rowFormats {
 		for name, input := range quantizeInputs(f) {
 			for _, pow2 := range []bool{false, true} {
@@ -149,7 +173,7 @@ func TestQuantizeRowFollowsTheDefinition(t *testing.T) {
 							codes, codesIntact := guarded[byte](codeArena, len(input), gap)
 							scales, scalesIntact := guarded[float32](scaleArena, len(wantScales), gap)
 							copy(row, input)
-							quantizeRow(codes, scales, row, f.f16, pow2)
+							quantizeRow(codes, scales, row, &hint, f.f16, pow2)
 							requireSameElements(t, wantScales, scales)
 							requireSameElements(t, wantCodes, codes)
 							require.True(t, codesIntact() && scalesIntact(), "wrote out of bounds")
@@ -178,21 +202,30 @@ var benchFootprints = []struct {
 	tokens int
 }{{"hot", 1}, {"batch", 128}, {"cold", 4096}}
 
+// BenchmarkQuantizeRow takes normal values, and values so widely spread that every block has subnormal codes.
 func BenchmarkQuantizeRow(b *testing.B) {
+	random := rand.New(rand.NewPCG(1, 2))
 	for _, f := range rowFormats {
+		normal := make([]uint16, benchHidden)
+		for i := range normal {
+			normal[i] = f.round(float32(random.NormFloat64()))
+		}
 		for _, footprint := range benchFootprints {
-			b.Run(f.name+"/"+footprint.name, func(b *testing.B) {
-				rows, _ := guarded[uint16](newArena(b, 2*footprint.tokens*benchHidden), footprint.tokens*benchHidden, 0)
-				copy(rows, slices.Repeat(f.randomRow(rand.New(rand.NewPCG(1, 2)), benchHidden), footprint.tokens))
-				codes, _ := guarded[byte](newArena(b, len(rows)), len(rows), 0)
-				scales := make([]float32, benchHidden/quantizeBlock)
-				eachISA(b, func(b *testing.B) {
-					b.SetBytes(2 * benchHidden)
-					for at := 0; b.Loop(); at = (at + benchHidden) % len(rows) {
-						quantizeRow(codes[at:], scales, rows[at:][:benchHidden], f.f16, false)
-					}
-				})
-			})
+			b.Run(f.name+"/normal/"+footprint.name, func(b *testing.B) { benchmarkQuantize(b, f, normal, footprint.tokens) })
+			b.Run(f.name+"/wide/"+footprint.name, func(b *testing.B) { benchmarkQuantize(b, f, f.randomRow(random, benchHidden), footprint.tokens) })
 		}
 	}
+}
+
+func benchmarkQuantize(b *testing.B, f floatFormat, row []uint16, tokens int) {
+	rows, _ := guarded[uint16](newArena(b, 2*tokens*benchHidden), tokens*benchHidden, 0)
+	copy(rows, slices.Repeat(row, tokens))
+	codes, _ := guarded[byte](newArena(b, len(rows)), len(rows), 0)
+	scales := make([]float32, benchHidden/quantizeBlock)
+	eachISA(b, func(b *testing.B) {
+		b.SetBytes(2 * benchHidden)
+		for at := 0; b.Loop(); at = (at + benchHidden) % len(rows) {
+			quantizeRow(codes[at:], scales, rows[at:][:benchHidden], nil, f.f16, false)
+		}
+	})
 }

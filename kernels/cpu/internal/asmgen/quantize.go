@@ -52,15 +52,26 @@ type quantizer struct {
 }
 
 func (q *quantizer) emit() {
-	function(fmt.Sprint("quantize", q.element, q.name), "func(codes []byte, scales []float32, row []uint16, pow2 bool)",
-		"quantizes len(scales) whole blocks.")
-	factors := b.AllocLocal(4 * factorSlots)
+	function(fmt.Sprint("quantize", q.element, q.name), "func(codes []byte, scales []float32, row []uint16, next *uint16, pow2 bool)",
+		"quantizes len(scales) whole blocks, and prefetches the start of the row at next, or if that is nil, what follows.")
+	factors := b.AllocLocal(2 * 4 * factorSlots) // and as many peaks
 	codes, scales, row, blocks := base("codes"), base("scales"), base("row"), length("scales")
 	pow2 := b.Load(b.Param("pow2"), b.GP8())
-	q.loadConstants()
+	q.magnitudes = q.splat(0x7fff7fff)
+	var bytewise *lookup
+	if q.isa == avx2 && q.element == bf16 {
+		bytewise = newLookup()
+	} else {
+		q.loadConstants()
+	}
 
 	block, end := counter(), b.GP64()
 	b.LEAQ(at(blocks, lag), end)
+	ahead, next, turn := b.GP64(), b.Load(b.Param("next"), b.GP64()), b.GP64()
+	b.LEAQ(at(row, quantizeAheadBytes), ahead)
+	b.LEAQ(at(blocks, -quantizeAheadBytes/blockBytes), turn)
+	b.TESTQ(next, next)
+	b.CMOVQEQ(end, turn)
 	factorOf := func(offset int) operand.Mem {
 		slot := b.GP64()
 		b.LEAQ(at(block, offset), slot)
@@ -71,19 +82,30 @@ func (q *quantizer) emit() {
 	b.Label("measure")
 	b.CMPQ(block, blocks)
 	b.JGE(label("encode"))
+	b.CMPQ(block, turn)
+	b.CMOVQEQ(next, ahead)
 	for line := 0; line < blockBytes; line += lineBytes {
-		b.PREFETCHT0(at(row, quantizeAheadBytes+line))
+		b.PREFETCHT0(at(ahead, line))
 	}
-	scale, factor := scaleAndFactor(q.amax(row), pow2)
+	b.ADDQ(operand.U32(blockBytes), ahead)
+	scale, factor, peak := scaleAndFactor(q.amax(row), pow2)
 	b.VMOVSS(scale, indexed(scales, block, 4))
-	b.VMOVSS(factor, factorOf(0))
+	slot := factorOf(0)
+	b.VMOVSS(factor, slot)
+	if bytewise != nil {
+		b.VMOVSS(peak, slot.Offset(4*factorSlots))
+	}
 
 	b.Label("encode")
 	b.CMPQ(block, operand.U8(lag))
 	b.JLT(label("next"))
 	b.CMPL(indexed(scales, block, 4).Offset(-4*lag), operand.U32(infinity))
 	b.JEQ(label("poison"))
-	broadcast := q.apply(b.VBROADCASTSS, factorOf(-lag))
+	if slot = factorOf(-lag); bytewise != nil {
+		bytewise.encodeBlock(at(row, -lag*blockBytes), at(codes, -lag*blockValues), slot.Offset(4*factorSlots), label("next"))
+		q.loadConstants()
+	}
+	broadcast := q.apply(b.VBROADCASTSS, slot)
 	for i := 0; i < blockValues; i += q.bytes {
 		b.VMOVUPS(q.encode(at(row, 2*i-lag*blockBytes), broadcast), at(codes, i-lag*blockValues))
 	}
@@ -105,9 +127,8 @@ func (q *quantizer) emit() {
 }
 
 func (q *quantizer) loadConstants() {
-	q.magnitudes, q.signs = q.splat(0x7fff7fff), q.splat(0x80808080)
+	q.signs, q.exponents = q.splat(0x80808080), q.splat(0xff800000)
 	q.leastNormal, q.twoTo20, q.codeWeights = q.splat(leastNormal), q.splat(twoTo20), q.splat(codeWeights)
-	q.exponents = q.splat(0xff800000)
 	if q.isa == avx2 {
 		return
 	}
@@ -155,20 +176,23 @@ func (q *quantizer) amax(row reg.Register) vector {
 	return top
 }
 
-func scaleAndFactor(amax vector, pow2 reg.Register) (scale, factor vector) {
-	scale, factor = b.XMM(), b.XMM()
+// scaleAndFactor also returns the value that the factor takes to 448, whose exponent may be beyond a float32's.
+func scaleAndFactor(amax vector, pow2 reg.Register) (scale, factor, peak vector) {
+	scale, factor, peak = b.XMM(), b.XMM(), b.XMM()
 	b.VMAXSS(repeated(math.Float32bits(1e-4)), amax, amax)
 	b.VMULSS(repeated(math.Float32bits(1.0/448)), amax, scale)
 	b.VMOVSS(repeated(math.Float32bits(448<<lift)), factor)
+	b.VMOVAPS(amax, peak)
 	b.TESTB(pow2, pow2)
 	b.JEQ(label("divide"))
 	b.VPADDD(repeated(0x7fffff), scale, scale)
 	b.VPAND(repeated(infinity), scale, scale)
+	b.VPADDD(repeated(math.Float32bits(448)-math.Float32bits(1)), scale, peak)
 	b.VMOVSS(repeated(math.Float32bits(1<<lift)), factor)
 	b.VMOVAPS(scale, amax)
 	b.Label("divide")
 	b.VDIVSS(amax, factor, factor)
-	return scale, factor
+	return scale, factor, peak
 }
 
 // encode returns the codes of the two vectors of elements at from.
