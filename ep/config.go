@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/epmesh/epmesh/internal/exchange"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels"
@@ -46,8 +47,8 @@ func nameOf(value uint8, names ...string) string {
 func (c CombineMode) String() string { return nameOf(uint8(c), "exact", "local") }
 func (l Layout) String() string      { return nameOf(uint8(l), "contiguous", "batched", "per-token") }
 
-// Config holds a group's capacities and formats. All but PreferLocal, Members and Device must be the same
-// on every rank.
+// Config holds a group's capacities and formats. All but PreferLocal, Ways, Members and Device must be the
+// same on every rank.
 type Config struct {
 	Experts   int // in a layer, up to 32,767
 	TopK      int // slots of a token, up to 64
@@ -84,6 +85,11 @@ type Config struct {
 	// Quorum is the fewest ranks that may go on after [Group.Agree]. With more than half of those that can be
 	// active, only one side of a partition serves. By default any number may.
 	Quorum int
+
+	// Ways lists the ways to a peer that this rank accepts, as [PeerStats.Way] spells them: {"device", "rma-direct"},
+	// say. A peer that can have none of them is refused, and both ranks get channels.ErrMismatch with the reason.
+	// By default any way will do.
+	Ways []string
 
 	// Members lists the ranks that the group starts with, this one included. The default is those that the
 	// mesh started with, so set it for a group that opens after ranks have joined or left.
@@ -147,6 +153,9 @@ func (c Config) check() error {
 		return fmt.Errorf("the config's Alignment is %d but the %v layout has none", c.Alignment, c.Layout)
 	case c.Layout == PerToken && c.Combine != Local:
 		return fmt.Errorf("the config's Layout is %v, which needs Combine %v, not %v", c.Layout, Local, c.Combine)
+	}
+	if err := exchange.CheckWays(c.Ways); err != nil {
+		return fmt.Errorf("in Ways, %w", err)
 	}
 	return c.format().check("config")
 }

@@ -103,8 +103,8 @@ func (g *Group) allocate(layout *wire.Layout) (err error) {
 	g.life.Lock()
 	defer g.life.Unlock()
 	g.inner, err = exchange.Open(g.mesh, exchange.Config{
-		Name: g.config.Name, Layout: layout, Settings: g.config.settings(), Quorum: g.config.Quorum, NewEngine: g.config.Device.NewEngine,
-		Stop: func() { g.Close() }, Discard: g.discard,
+		Name: g.config.Name, Layout: layout, Settings: g.config.settings(), Quorum: g.config.Quorum, Ways: slices.Clone(g.config.Ways),
+		NewEngine: g.config.Device.NewEngine, Stop: func() { g.Close() }, Discard: g.discard,
 	})
 	if err != nil {
 		return wrap(err)

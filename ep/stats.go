@@ -23,6 +23,9 @@ type PeerStats struct {
 	// is "device" if it reads that in place, and else one of the former with "-direct" added if UCX sends from
 	// device memory, or "-staged" if the rows pass through host memory.
 	Way string
+	// Reason says why that is the way, with the remedy if a faster one failed. It is for people to read, and calls
+	// the peer "it".
+	Reason string
 	// Waited is the time that this rank has spent waiting for it. A slow rank has the most on all others.
 	Waited time.Duration
 	// Failures is how often it has been masked for failing.
@@ -56,7 +59,8 @@ func (g *Group) Stats() (Stats, error) {
 	stats := Stats{Steps: counters.Steps, ExpertRows: rows, RegisteredBytes: counters.RegisteredBytes}
 	for _, p := range counters.Peers {
 		stats.Peers = append(stats.Peers, PeerStats{
-			Rank: p.Rank, Active: p.Active, Way: p.Way, Waited: p.Waited, Failures: p.Failures, ChannelBytes: p.ChannelBytes,
+			Rank: p.Rank, Active: p.Active, Way: p.Way, Reason: p.Reason,
+			Waited: p.Waited, Failures: p.Failures, ChannelBytes: p.ChannelBytes,
 		})
 	}
 	return stats, nil

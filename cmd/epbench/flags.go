@@ -81,6 +81,7 @@ func addFormatFlags(flags *pflag.FlagSet, o *layer.Options) {
 		choiceVar(f, &o.Layout, "layout", layer.Layouts, "how received rows are arranged; per-token needs --combine local")
 		f.IntVar(&o.Alignment, "alignment", 1, "start each expert's contiguous rows at a multiple of `N`")
 		f.BoolVar(&o.Graph, "graph", false, "on a GPU, capture a round once and replay it")
+		f.StringVar(&o.Ways, "ways", "", "fail, with the reason, unless the way to every peer is in this `LIST`, such as device,rma-direct")
 	})
 }
 

@@ -1,6 +1,7 @@
 package device
 
 import (
+	"errors"
 	"time"
 
 	"github.com/epmesh/epmesh/internal/mesh/link"
@@ -30,12 +31,15 @@ type GPU interface {
 
 	// ID is the same for engines on one physical GPU, in any process.
 	ID() string
-	// Share returns what a peer needs to Import the window, or nil if the window is in host memory.
+	// HasDeviceWindow reports whether the window is in device memory.
+	HasDeviceWindow() bool
+	// Share returns what a peer needs to Import the window. If that is nil, Unshared says why.
 	Share() []byte
+	Unshared() string
 	// AllocShared returns zeroed device memory that peers can Import. It is for an engine that shares its window.
 	AllocShared(bytes int) (Shared, error)
-	// Import maps a peer's device memory of at least the given size. It returns nil if that is out of reach.
-	Import(descriptor []byte, bytes int) Attachment
+	// Import maps a peer's device memory of at least the given size. Its error gives the remedy, if there is one.
+	Import(descriptor []byte, bytes int) (Imported, error)
 	// Pin makes host memory usable by the kernels.
 	Pin(host []byte) (Attachment, error)
 
@@ -68,6 +72,16 @@ type Shared interface {
 	Attachment
 	Descriptor() []byte
 }
+
+// Imported is a peer's device memory.
+type Imported interface {
+	Attachment
+	// Handle names the kind of handle through which it came.
+	Handle() string
+}
+
+// ErrOtherHost is in the error of an Import that failed only because the memory is on another host.
+var ErrOtherHost = errors.New("the two GPUs are on different hosts")
 
 // Peer is an active rank as the kernels see it.
 type Peer struct {

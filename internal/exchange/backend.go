@@ -15,10 +15,11 @@ type backend interface {
 	finish() error
 	close()
 
-	// These four add the device's part to the stages of a handshake.
+	// These five add the device's part to the stages of a handshake.
 	offer(*handshake, *greeting) error
 	reach(h *handshake, offer, answer *greeting)
 	settle(h *handshake, answer *greeting)
+	chooseWay(*handshake) error
 	install(*handshake) error
 
 	// mask is for after a session has ended on the host. masked reports whether a kernel has ended it.
@@ -62,6 +63,7 @@ func (cpuBackend) close()                             {}
 func (cpuBackend) offer(*handshake, *greeting) error  { return nil }
 func (cpuBackend) reach(_ *handshake, _, _ *greeting) {}
 func (cpuBackend) settle(*handshake, *greeting)       {}
+func (cpuBackend) chooseWay(*handshake) error         { return nil }
 func (cpuBackend) install(*handshake) error           { return nil }
 func (cpuBackend) mask(*Session) error                { return nil }
 func (cpuBackend) masked(*Session) bool               { return false }

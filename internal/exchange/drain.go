@@ -8,7 +8,7 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh"
 )
 
-func (p *Session) sending() bool { return p.Sent() && !p.released.Load() && !p.sender.Idle() }
+func (p *Session) sending() bool { return p.sender != nil && !p.released.Load() && !p.sender.Idle() }
 
 // draining is a session that still has something to send.
 type draining struct {

@@ -49,7 +49,7 @@ func FuzzGreeting(f *testing.F) {
 	for _, window := range []string{"3", "4", "5", "6", "none"} {
 		for _, at := range []int{0, -256, 8, 1 << 40} {
 			host := memoryOffer{Window: []byte(window), Inboxes: []byte("6"), InboxAt: at}
-			f.Add(mesh.Encode(greeting{MaxLocal: 2, Host: host}), mesh.Encode(greeting{Maps: true, Imports: true}), []byte("{}"), false)
+			f.Add(mesh.Encode(greeting{MaxLocal: 2, Host: host}), mesh.Encode(greeting{Maps: true, Import: importing{Handle: "file descriptor"}}), []byte("{}"), false)
 			f.Add(mesh.Encode(greeting{MaxLocal: 4, Host: host}), []byte("{}"), mesh.Encode(greeting{Inbox: []byte(window)}), at == 0)
 		}
 	}

@@ -46,6 +46,7 @@ type Config struct {
 	Layout    *wire.Layout
 	Settings  []link.Setting
 	Quorum    int
+	Ways      []string // that a peer may have; none means any
 	NewEngine func(device.Setup) (device.Engine, error)
 	Stop      func()                        // closes the group, should the mesh close first
 	Discard   func(area int, serial uint64) // see device.Setup
@@ -79,8 +80,8 @@ type Group struct {
 	retired  []*Session                // replaced, and not yet released
 	pending  []*Session
 	spans    Spans
+	sends    bool // some active session has a sender
 	lent     bool // channels have been given rows in memory of the caller's
-	sends    bool // some active peer is sent copies, or sends them
 
 	steps      atomic.Uint64 // on a GPU the device counts instead
 	failedStep uint64
@@ -220,7 +221,7 @@ func (g *Group) refresh() {
 	for rank := range g.sessions {
 		if p := g.sessions[rank].Load(); p != nil && p.active.Load() {
 			g.live = append(g.live, p)
-			g.sends = g.sends || p.Sent()
+			g.sends = g.sends || p.sender != nil
 		}
 	}
 }

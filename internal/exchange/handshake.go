@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
@@ -20,11 +19,16 @@ type greeting struct {
 	Host, Device memoryOffer    `json:",omitzero"`
 
 	// The answer: whether the host memory was mapped, and the device memory imported.
-	Maps, Imports bool `json:",omitempty"`
+	Maps     bool      `json:",omitempty"`
+	Unmapped string    `json:",omitempty"` // why not
+	Import   importing `json:",omitzero"`
 
-	// Last: our host window if the peer is to read that, or unless both have mapped, an inbox to send copies to.
+	// Last: our host window if the peer is to read that, or unless both have mapped, an inbox to send to.
 	Window []byte `json:",omitempty"`
 	Inbox  []byte `json:",omitempty"`
+	// With that, if the sender accepts only some ways: those, and the one that it has.
+	Ways []string `json:",omitempty"`
+	Way  way      `json:",omitzero"`
 }
 
 type memoryOffer struct {
@@ -46,10 +50,7 @@ type handshake struct {
 	theirInboxAt int
 	maps         bool // we do, and after the answers, both do
 
-	// On a GPU.
-	deviceInbox                    *inbox[device.Shared]
-	deviceWindow, theirDeviceInbox uintptr // the peer's, if we have imported them
-	imported, sameGPU              bool    // imported: it has ours
+	gpuHandshake
 }
 
 func (g *Group) newHandshake(peer *mesh.Peer) *handshake {
@@ -86,7 +87,9 @@ func (h *handshake) answer(offer greeting) (answer greeting, err error) {
 		return answer, err
 	}
 	h.maps = h.theirInboxes != nil
-	answer.Maps = h.maps
+	if answer.Maps = h.maps; !h.maps {
+		answer.Unmapped = h.peer.Link.Reason()
+	}
 	g.backend.reach(h, &offer, &answer)
 	return answer, nil
 }
@@ -110,39 +113,68 @@ func (h *handshake) explain(what string, err error) error {
 	return fmt.Errorf("reaching the %s rank %d from rank %d: %w", what, h.peer.Rank, h.g.Rank, err)
 }
 
-// settle takes the peer's answer. Unless both have mapped, it opens an inbox for copies, and the one that it
-// offered serves to stage our own.
-func (h *handshake) settle(answer greeting) (greeting, error) {
-	g, l, p := h.g, h.g.Layout, h.session
+// settle takes the peer's answer, and chooses the way.
+func (h *handshake) settle(answer greeting) (last greeting, err error) {
+	g, p := h.g, h.session
 	h.maps = h.maps && answer.Maps
+	p.way = h.linkWay(&answer)
 	g.backend.settle(h, &answer)
-	offered := h.inbox.memory.Bytes()[h.inbox.offset:][:l.InboxBytes]
-	if h.maps {
-		p.Inbox, p.TheirInbox = offered, h.theirInboxes[h.theirInboxAt:][:l.InboxBytes]
-		p.View, p.way = h.theirLayout.WindowView(p.Rank, g.Rank), h.peer.Link.Way()
+	if last, err = h.openMemory(); err != nil {
+		return last, err
+	}
+	if err = g.backend.chooseWay(h); len(g.config.Ways) > 0 {
+		last.Ways, last.Way = g.config.Ways, p.way
+	}
+	return last, h.explain("window of", err)
+}
+
+// openMemory opens what the peer is to write to or read.
+func (h *handshake) openMemory() (greeting, error) {
+	g, l, p := h.g, h.g.Layout, h.session
+	p.View = h.theirLayout.WindowView(p.Rank, g.Rank)
+	p.Inbox = h.inbox.memory.Bytes()[h.inbox.offset:][:l.InboxBytes]
+	if !h.maps {
+		open := h.openCopyInbox
 		if h.imported {
-			return greeting{}, nil
+			open = h.openSignalInbox
 		}
-		if _, err := g.hostWindow(); err != nil {
-			return greeting{}, err
+		gate, err := open()
+		if err != nil {
+			return greeting{}, h.explain("window of", err)
 		}
-		return greeting{Window: g.region.Descriptor()}, nil
+		p.hold(gate)
+		return greeting{Inbox: gate.Descriptor()}, nil
 	}
 
-	region, err := g.driver.Alloc(l.CopyInboxBytes)
+	if p.TheirInbox = h.theirInboxes[h.theirInboxAt:][:l.InboxBytes]; h.imported {
+		return greeting{}, nil
+	}
+	if _, err := g.hostWindow(); err != nil {
+		return greeting{}, err
+	}
+	return greeting{Window: g.region.Descriptor()}, nil
+}
+
+// openSignalInbox is for two GPUs that share their windows and no host memory. Kernels need nothing more, and
+// the host's own signals, those of barriers, go over the channels.
+func (h *handshake) openSignalInbox() (link.Inbox, error) {
+	p := h.session
+	p.TheirInbox, p.source = make([]byte, wire.LineBytes), h.inbox.memory
+	return h.peer.Link.OpenInboxAt(h.inbox.memory, h.inbox.offset)
+}
+
+// openCopyInbox opens an inbox with room for rows. The one that was offered serves to stage our own copies.
+func (h *handshake) openCopyInbox() (link.Inbox, error) {
+	l, p := h.g.Layout, h.session
+	region, err := h.g.driver.Alloc(l.CopyInboxBytes)
 	if err != nil {
-		return greeting{}, h.explain("window of", err)
+		return nil, err
 	}
 	p.hold(region)
-	gate, err := h.peer.Link.OpenInbox(region)
-	if err != nil {
-		return greeting{}, h.explain("window of", err)
-	}
-	p.hold(gate)
-	p.Inbox, p.TheirInbox, p.Rows, p.staging = region.Bytes(), offered, region.Bytes(), h.inbox
-	p.View, p.way = *l.CopyView(), h.peer.Link.CopyWay()
+	p.Inbox, p.TheirInbox, p.Rows, p.staging = region.Bytes(), p.Inbox, region.Bytes(), h.inbox
+	p.View, p.source = *l.CopyView(), h.g.region
 	p.View.RecordRows = h.theirLayout.RecordRows()
-	return greeting{Inbox: gate.Descriptor()}, nil
+	return h.peer.Link.OpenInbox(region)
 }
 
 // reachRows opens the sender, or maps the peer's host window unless we read its device window.
@@ -153,7 +185,6 @@ func (h *handshake) reachRows(last greeting) (err error) {
 			return h.explain("inbox on", err)
 		}
 		p.hold(p.sender)
-		p.source = h.g.region
 	case h.deviceWindow == 0:
 		if p.Rows, err = h.mapTheirs(last.Window, h.theirLayout.WindowBytes); err == nil && p.Rows == nil {
 			err = h.explain("window of", errors.New("its inbox can be mapped but its window cannot"))
@@ -165,6 +196,9 @@ func (h *handshake) reachRows(last greeting) (err error) {
 // install makes the new session the rank's, in place of any other.
 func (h *handshake) install(last greeting) (err error) {
 	g, p := h.g, h.session
+	if err := h.checkWays(&last); err != nil {
+		return err
+	}
 	if err := h.reachRows(last); err != nil {
 		return err
 	}
@@ -183,6 +217,7 @@ func (h *handshake) install(last greeting) (err error) {
 	if err := g.backend.install(h); err != nil {
 		return h.explain("window of", err)
 	}
+	p.logWay()
 
 	g.proxyMu.Lock()
 	defer g.proxyMu.Unlock()

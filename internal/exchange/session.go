@@ -29,7 +29,7 @@ type Session struct {
 	g            *Group
 	peer         *mesh.Peer
 	id           uint32
-	way          string
+	way          way
 	theirs, ours *wire.Line           // in host memory: its signals to us, and ours to it
 	sent         [link.Signals]uint64 // the last signal on each word
 	barriers     int
@@ -45,10 +45,11 @@ type Session struct {
 	watchdog     mesh.Watchdog // for a wait on the host
 	watchdogWord int           // the signal that it is for
 
-	// For a peer that is sent copies.
+	// For a peer whose host memory is not mapped. If the two share device windows, it is sent only the host's signals.
 	sender  link.Sender
-	staging *inbox[link.Region]
-	source  link.Region // of the rows
+	staging *inbox[link.Region] // if it is sent copies
+	source  link.Region         // of the rows
+	direct  bool                // that is the device window
 
 	// On a GPU.
 	deviceInbox    uintptr // the peer's for us, if that is in device memory
@@ -61,8 +62,8 @@ type Session struct {
 	held      []interface{ Close() } // in the order of taking
 }
 
-// Sent reports whether the peer is sent copies, since the two do not map each other's memory.
-func (p *Session) Sent() bool { return p.sender != nil }
+// Sent reports whether the peer is sent copies, since the two do not read each other's windows.
+func (p *Session) Sent() bool { return p.staging != nil }
 
 // hold adds to what the session releases.
 func (p *Session) hold(resource interface{ Close() }) { p.held = append(p.held, resource) }
@@ -124,7 +125,7 @@ func (p *Session) Signal(word int, withheld bool) {
 	if withheld {
 		value |= wire.Withheld
 	}
-	if p.sent[word] = value; p.Sent() {
+	if p.sent[word] = value; p.sender != nil {
 		p.send(&p.g.spans, word, value)
 	} else {
 		p.ours[word].Store(value)

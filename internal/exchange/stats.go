@@ -6,7 +6,7 @@ import "time"
 type PeerStats struct {
 	Rank         int
 	Active       bool
-	Way          string
+	Way, Reason  string
 	Waited       time.Duration
 	Failures     uint64
 	ChannelBytes []uint64
@@ -36,8 +36,8 @@ func (g *Group) Stats() (Stats, error) {
 			continue
 		}
 		stats.Peers = append(stats.Peers, PeerStats{
-			Rank: rank, Active: g.isActive(p), Way: p.way, Waited: waited[rank] + time.Duration(c.waited.Load()),
-			Failures: c.failures.Load(), ChannelBytes: p.peer.Link.ChannelBytes(),
+			Rank: rank, Active: g.isActive(p), Way: p.way.Name, Reason: p.way.reason(),
+			Waited: waited[rank] + time.Duration(c.waited.Load()), Failures: c.failures.Load(), ChannelBytes: p.peer.Link.ChannelBytes(),
 		})
 		if p.Sent() && !p.released.Load() {
 			stats.RegisteredBytes += g.Layout.CopyInboxBytes

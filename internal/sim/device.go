@@ -15,10 +15,11 @@ type device struct {
 	ordinal int
 	used    uint64
 	primary *context
+	traits  Traits
 }
 
 func newDevice(ordinal int) *device {
-	d := &device{ordinal: ordinal}
+	d := &device{ordinal: ordinal, traits: Traits{Fabric: config.fabric}}
 	d.primary = &context{device: d}
 	d.primary.handle = newHandle(d.primary)
 	return d
@@ -92,16 +93,26 @@ func cuDeviceGetUuid_v2(uuid *byte, ordinal int32) result {
 	})
 }
 
+func oneIf(set bool) int {
+	if set {
+		return 1
+	}
+	return 0
+}
+
 //export cuDeviceGetAttribute
 func cuDeviceGetAttribute(value *int32, attribute uint32, ordinal int32) result {
-	return onDevice(ordinal, func(*device) result {
+	return onDevice(ordinal, func(d *device) result {
 		known, ok := map[uint32]int{
 			16:  config.multiprocessors,
 			75:  config.arch / 10,
 			76:  config.arch % 10,
 			102: 1, // virtual memory management
 			103: 1, // file descriptors as handles
-			110: 0, // GPUDirect RDMA
+			110: oneIf(!d.traits.NoGPUDirect),
+			117: oneIf(!d.traits.NoFlush),
+			118: 100 * oneIf(d.traits.OrdersRemoteWrites),
+			128: oneIf(d.traits.Fabric != 0),
 		}[attribute]
 		if !ok {
 			return errInvalidValue

@@ -13,11 +13,15 @@
 // kernel has all the multiprocessors to itself. A programmatic dependent launch never starts early, and is refused
 // unless the kernel begins by waiting for the one ahead of it.
 //
+// What a stand-in NIC writes to device memory stays invisible until it is flushed, even to later kernels, unless the
+// device orders such writes. See RemoteWrite, and Traits for the other ways in which machines differ.
+//
 // The environment is read once:
 //
 //	EPMESH_SIM_DEVICES          devices (default 8); their UUIDs are the same in every process
 //	EPMESH_SIM_ISLAND           devices in each run of ordinals that are peers (default: all)
 //	EPMESH_SIM_MULTIPROCESSORS  multiprocessors of each device (default 4)
 //	EPMESH_SIM_ARCH             compute capability, which selects the PTX: 80 or 90 (default)
+//	EPMESH_SIM_FABRIC           the NVLink domain in which fabric handles work (default 0: there are none)
 //	EPMESH_SIM_SEED             seed of the warp schedules (default 1)
 package sim

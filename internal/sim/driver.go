@@ -53,7 +53,7 @@ func Completed(streamHandle uintptr) uint64 {
 	return 0
 }
 
-type settings struct{ devices, island, multiprocessors, arch, seed int }
+type settings struct{ devices, island, multiprocessors, arch, seed, fabric int }
 
 const maxDevices = 64
 
@@ -71,6 +71,7 @@ func parseSettings(getenv func(string) string) (settings, error) {
 		{"EPMESH_SIM_MULTIPROCESSORS", &s.multiprocessors, 1, 256},
 		{"EPMESH_SIM_ARCH", &s.arch, 80, 90},
 		{"EPMESH_SIM_SEED", &s.seed, 0, math.MaxInt},
+		{"EPMESH_SIM_FABRIC", &s.fabric, 0, math.MaxUint8},
 	} {
 		text := getenv(v.name)
 		if text == "" {

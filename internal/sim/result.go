@@ -34,6 +34,7 @@ const (
 	errNotRegistered         result = 713
 	errMisalignedAddress     result = 716
 	errLaunchFailed          result = 719
+	errNotPermitted          result = 800
 	errNotSupported          result = 801
 	errCaptureUnsupported    result = 900
 	errCaptureInvalidated    result = 901
@@ -70,6 +71,7 @@ var resultNames = map[result]string{
 	errNotRegistered:         "CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED",
 	errMisalignedAddress:     "CUDA_ERROR_MISALIGNED_ADDRESS",
 	errLaunchFailed:          "CUDA_ERROR_LAUNCH_FAILED",
+	errNotPermitted:          "CUDA_ERROR_NOT_PERMITTED",
 	errNotSupported:          "CUDA_ERROR_NOT_SUPPORTED",
 	errCaptureUnsupported:    "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
 	errCaptureInvalidated:    "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",

@@ -16,6 +16,7 @@ import (
 const (
 	granule        = 2 << 20
 	posixFD        = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+	fabricType     = 8 // CU_MEM_HANDLE_TYPE_FABRIC
 	pinnedType     = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
 	deviceLocation = 1 // CU_MEM_LOCATION_TYPE_DEVICE
 	readWriteFlags = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -29,6 +30,8 @@ const (
 type allocationProp struct {
 	typ, handleTypes, location uint32
 	ordinal                    int32
+	_                          uintptr
+	_, forNIC                  uint8
 }
 
 // accessDesc is CUmemAccessDesc.
@@ -40,13 +43,15 @@ type accessDesc struct {
 
 // physical is device memory without an address: a memfd, which the kernel keeps while anyone has it open or mapped.
 type physical struct {
-	fd         int
-	size       uint64
-	device     *device
-	charged    uint64 // against the device, in the process that created it
-	exportable bool
-	imported   bool
-	references int // its handle and its mappings
+	fd          int
+	size        uint64
+	device      *device
+	charged     uint64 // against the device, in the process that created it
+	handleTypes uint32 // that it can be exported as
+	forNIC      bool
+	imported    bool
+	overFabric  bool // imported so, which needs no peer access
+	references  int  // its handle and its mappings
 }
 
 func (p *physical) drop() {
@@ -74,7 +79,7 @@ func reservationHolding(address, size uint64) *reservation {
 
 func onLocation(pointer unsafe.Pointer, body func(*allocationProp, *device) result) result {
 	prop := (*allocationProp)(pointer)
-	if prop.typ != pinnedType || prop.location != deviceLocation || prop.handleTypes&^posixFD != 0 {
+	if prop.typ != pinnedType || prop.location != deviceLocation || prop.handleTypes&^(posixFD|fabricType) != 0 {
 		return errInvalidValue
 	}
 	return onDevice(prop.ordinal, func(d *device) result { return body(prop, d) })
@@ -94,6 +99,10 @@ func cuMemCreate(handle *uintptr, size uint64, pointer unsafe.Pointer, flags uin
 		switch {
 		case size == 0 || size%granule != 0 || flags != 0:
 			return errInvalidValue
+		case prop.forNIC != 0 && d.traits.NoGPUDirect, prop.handleTypes&fabricType != 0 && d.traits.Fabric == 0:
+			return errNotSupported
+		case prop.handleTypes&fabricType != 0 && d.traits.NoIMEX:
+			return errNotPermitted
 		case size > deviceBytes-d.used:
 			return errOutOfMemory
 		}
@@ -101,7 +110,7 @@ func cuMemCreate(handle *uintptr, size uint64, pointer unsafe.Pointer, flags uin
 		if err != nil {
 			return errOperatingSystem.because(err)
 		}
-		p := &physical{fd: fd, size: size, device: d, charged: size, exportable: prop.handleTypes == posixFD, references: 1}
+		p := &physical{fd: fd, size: size, device: d, charged: size, handleTypes: prop.handleTypes, forNIC: prop.forNIC != 0, references: 1}
 		d.used += size
 		if _, err := unix.Pwrite(fd, append([]byte(trailerText), byte(d.ordinal)), int64(size)); err != nil {
 			p.drop()
@@ -131,43 +140,60 @@ func cuMemRelease(handle uintptr) result {
 }
 
 //export cuMemExportToShareableHandle
-func cuMemExportToShareableHandle(fd *int32, handle uintptr, typ uint32, flags uint64) result {
+func cuMemExportToShareableHandle(to unsafe.Pointer, handle uintptr, typ uint32, flags uint64) result {
 	return onPhysical(handle, func(p *physical) result {
-		if !p.exportable || typ != posixFD || flags != 0 {
+		switch {
+		case p.handleTypes&typ == 0 || typ != posixFD && typ != fabricType || flags != 0:
 			return errInvalidValue
+		case typ == fabricType:
+			return exportFabric((*fabricHandle)(to), p)
 		}
 		exported, err := unix.FcntlInt(uintptr(p.fd), unix.F_DUPFD_CLOEXEC, 0)
 		if err != nil {
 			return errOperatingSystem.because(err)
 		}
-		*fd = int32(exported)
+		*(*int32)(to) = int32(exported)
 		return success
 	})
 }
 
+// cuMemImportFromShareableHandle takes a descriptor as the value of its second argument, which Go must
+// therefore not take for a pointer.
+//
 //export cuMemImportFromShareableHandle
-func cuMemImportFromShareableHandle(handle *uintptr, fd uintptr, typ uint32) result {
-	return initialised(func() result {
-		var stat unix.Stat_t
-		if typ != posixFD || unix.Fstat(int(fd), &stat) != nil || stat.Size%granule != int64(trailerBytes) {
-			return errInvalidValue
-		}
-		var trailer [trailerBytes]byte
-		size := stat.Size - int64(trailerBytes)
-		if _, err := unix.Pread(int(fd), trailer[:], size); err != nil || string(trailer[:len(trailerText)]) != trailerText {
-			return errInvalidValue
-		}
-		d := deviceAt(int32(trailer[len(trailerText)]))
-		if d == nil {
-			return errInvalidDevice
-		}
-		own, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-		if err != nil {
-			return errOperatingSystem.because(err)
-		}
-		*handle = newHandle(&physical{fd: own, size: uint64(size), device: d, imported: true, references: 1})
-		return success
-	})
+func cuMemImportFromShareableHandle(handle *uintptr, exported uintptr, typ uint32) result {
+	switch typ {
+	case fabricType:
+		return inContext(func(c *context) result {
+			return importFabric(handle, *(**fabricHandle)(unsafe.Pointer(&exported)), c.device)
+		})
+	case posixFD:
+		return initialised(func() result { return importFile(handle, exported, false) })
+	}
+	return errInvalidValue
+}
+
+// importFile makes a handle for the file of a physical allocation. Over the fabric its device need not be visible.
+func importFile(handle *uintptr, fd uintptr, overFabric bool) result {
+	var stat unix.Stat_t
+	if unix.Fstat(int(fd), &stat) != nil || stat.Size%granule != int64(trailerBytes) {
+		return errInvalidValue
+	}
+	var trailer [trailerBytes]byte
+	size := stat.Size - int64(trailerBytes)
+	if _, err := unix.Pread(int(fd), trailer[:], size); err != nil || string(trailer[:len(trailerText)]) != trailerText {
+		return errInvalidValue
+	}
+	d := deviceAt(int32(trailer[len(trailerText)]))
+	if d == nil || d.traits.Hidden && !overFabric {
+		return errInvalidDevice
+	}
+	own, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return errOperatingSystem.because(err)
+	}
+	*handle = newHandle(&physical{fd: own, size: uint64(size), device: d, imported: true, overFabric: overFabric, references: 1})
+	return success
 }
 
 //export cuMemAddressReserve
@@ -217,7 +243,7 @@ func cuMemMap(address, size, offset uint64, handle uintptr, flags uint64) result
 		}
 		p.references++
 		space.add(&allocation{
-			kind: mapped, device: p.device, imported: p.imported,
+			kind: mapped, device: p.device, imported: p.imported, overFabric: p.overFabric, forNIC: p.forNIC,
 			Region: ptx.Region{Start: address, Data: data, Key: ptx.Poison},
 			release: func() {
 				unmap(data)
@@ -256,7 +282,7 @@ func cuMemSetAccess(address, size uint64, descriptions unsafe.Pointer, count uin
 			switch d := deviceAt(access.ordinal); {
 			case access.location != deviceLocation || access.flags != readWriteFlags:
 				return errNotSupported
-			case d == nil || !d.reaches(a.device):
+			case d == nil || !a.overFabric && !d.reaches(a.device):
 				return errInvalidDevice
 			default:
 				a.readers |= d.bit()

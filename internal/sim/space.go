@@ -29,11 +29,14 @@ const (
 type allocation struct {
 	owner
 	ptx.Region
-	kind     allocationKind
-	device   *device
-	readers  uint64 // for mapped memory, the devices that have been given access
-	imported bool   // mapped from a shared handle
-	release  func()
+	kind       allocationKind
+	device     *device
+	readers    uint64 // for mapped memory, the devices that have been given access
+	imported   bool   // mapped from a shared handle
+	overFabric bool   // which was a fabric handle
+	forNIC     bool   // created for GPUDirect RDMA
+	unflushed  []remoteWrite
+	release    func()
 }
 
 func (a *allocation) end() uint64 { return a.Start + uint64(len(a.Data)) }

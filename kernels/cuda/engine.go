@@ -122,11 +122,11 @@ func (e *engine) release() (err error) {
 	return err
 }
 
-func (e *engine) hasDeviceWindow() bool { return e.device.config.Window == DeviceWindow }
+func (e *engine) HasDeviceWindow() bool { return e.device.config.Window == DeviceWindow }
 
 func (e *engine) checkRoom() error {
 	need := e.state.end
-	if e.hasDeviceWindow() {
+	if e.HasDeviceWindow() {
 		need += e.WindowBytes + e.PoolBytes
 	}
 	free, _, err := e.context.Memory()
@@ -170,7 +170,7 @@ func (e *engine) pinHostWindow() (device.Attachment, error) {
 
 func (e *engine) allocateWindow() (err error) {
 	switch {
-	case !e.hasDeviceWindow():
+	case !e.HasDeviceWindow():
 		pinned, err := e.pinHostWindow()
 		if err != nil {
 			return err

@@ -3,6 +3,10 @@ package cuda
 import (
 	"encoding/json"
 	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -11,12 +15,20 @@ import (
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
-// sharedHandle tells a peer on this host how to map device memory. The handle is a file descriptor,
-// and reference-counted, so the memory outlives an owner that is killed while peers use it.
+// sharedHandle tells a peer how to map device memory: on this host with a file descriptor, and on any of the
+// NVLink domain with a fabric handle. Memory outlives an owner that is killed while peers of its host map it.
 type sharedHandle struct {
+	Host   string
 	Ticket fdpass.Ticket
+	Fabric []byte `json:",omitempty"`
 	Size   int
 }
+
+// bootID is the same in all containers of one host. If it cannot be read, every peer counts as on this host.
+var bootID = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+})
 
 type shared struct {
 	imported
@@ -33,8 +45,8 @@ func (e *engine) share(bytes int) (*shared, error) {
 	if err != nil {
 		return nil, errors.Join(err, memory.Close())
 	}
-	descriptor, _ := json.Marshal(sharedHandle{server.Ticket, memory.Size}) // it always encodes
-	return &shared{imported{memory}, server, descriptor}, nil
+	descriptor, _ := json.Marshal(sharedHandle{bootID(), server.Ticket, memory.Fabric, memory.Size}) // it always encodes
+	return &shared{imported{memory: memory}, server, descriptor}, nil
 }
 
 func (s *shared) Descriptor() []byte { return s.descriptor }
@@ -60,26 +72,64 @@ func (e *engine) ID() string { return e.context.UUID }
 
 func (e *engine) Share() []byte { return e.shared }
 
-type imported struct{ memory *launcher.Shared }
+func (e *engine) Unshared() string {
+	if !e.context.CanShare {
+		return errCannotShare.Error()
+	}
+	return "this rank was asked to keep its window in host memory"
+}
+
+var errCannotShare = errors.New("the CUDA driver cannot share device memory")
+
+type imported struct {
+	memory *launcher.Shared
+	handle string
+}
 
 func (i imported) Address() uintptr { return i.memory.Address }
+func (i imported) Handle() string   { return i.handle }
 func (i imported) Close()           { _ = i.memory.Close() } // fails only in a broken context
 
 // Import leaves it to the driver to say whether this GPU can reach the other, which this process may
-// not even see. If it cannot, the peer mirrors its rows in host memory.
-func (e *engine) Import(descriptor []byte, bytes int) device.Attachment {
+// not even see. It tries the descriptor first, which needs no IMEX daemon.
+func (e *engine) Import(descriptor []byte, bytes int) (device.Imported, error) {
 	var handle sharedHandle
-	if !e.context.CanShare || json.Unmarshal(descriptor, &handle) != nil || handle.Size < bytes {
-		return nil
+	if json.Unmarshal(descriptor, &handle) != nil || handle.Size < bytes {
+		return nil, errors.New("its handle cannot be read, or is for too little memory")
+	}
+	if !e.context.CanShare {
+		return nil, errCannotShare
+	}
+	memory, err := e.importDescriptor(&handle)
+	if err == nil {
+		return imported{memory, "file descriptor"}, nil
+	}
+	if handle.Fabric == nil || !e.context.HasFabric {
+		return nil, fmt.Errorf("%w; the driver gives no fabric handles", err)
+	}
+	memory, fabricErr := e.context.ImportFabric(handle.Fabric, handle.Size)
+	switch {
+	case fabricErr == nil:
+		return imported{memory, "fabric handle"}, nil
+	case errors.Is(fabricErr, launcher.ErrNotPermitted): // no longer ErrOtherHost, since it can be mended
+		return nil, fmt.Errorf("%v; the fabric handle gives %w: give both processes the same IMEX channel", err, fabricErr)
+	}
+	return nil, fmt.Errorf("%w; the fabric handle gives %w, as it does outside one NVLink domain", err, fabricErr)
+}
+
+func (e *engine) importDescriptor(handle *sharedHandle) (*launcher.Shared, error) {
+	if ours := bootID(); ours != handle.Host && ours != "" && handle.Host != "" {
+		return nil, device.ErrOtherHost
 	}
 	fd, err := fdpass.Fetch(handle.Ticket)
 	if err != nil {
-		return nil
+		return nil, fmt.Errorf("fetching the descriptor: %w: the ranks of one host need one network namespace, and descriptors to spare", err)
 	}
 	defer unix.Close(fd)
 	memory, err := e.context.ImportShared(fd, handle.Size)
-	if err != nil {
-		return nil
+	if errors.Is(err, launcher.ErrOutOfReach) {
+		err = fmt.Errorf("%w: if NVLink or PCIe joins the two GPUs, let every rank see all GPUs of its host, "+
+			"which Slurm's --gpus-per-task and one GPU for each container do not", err)
 	}
-	return imported{memory}
+	return memory, err
 }

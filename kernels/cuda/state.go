@@ -31,7 +31,7 @@ func (e *engine) peerEntry(p device.Peer) peerEntry {
 	entry := peerEntry{
 		session: u32(p.Session), inbox: u64(p.Inbox), their_inbox: u64(p.TheirInbox),
 		return_rows: u32(p.View.ReturnRows), record_rows: u32(p.View.RecordRows),
-		sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.hasDeviceWindow()),
+		sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.HasDeviceWindow()),
 	}
 	for i := range e.Areas {
 		entry.outbox[i], entry.returns[i] = u64(p.Rows)+u64(p.View.Outbox[i]), u64(p.Rows)+u64(p.View.Returns[i])

@@ -38,6 +38,10 @@ typedef struct {
 } ep_access_desc;
 
 typedef struct {
+  unsigned char data[64];
+} ep_fabric_handle;
+
+typedef struct {
   cu_enum id;
   union {
     int allowed;
@@ -56,15 +60,25 @@ typedef struct {
 #define EP_CONSTANTS(X)                                                   \
   X(CUDA_ERROR_STUB_LIBRARY, 34)                                          \
   X(CUDA_ERROR_NO_DEVICE, 100)                                            \
+  X(CUDA_ERROR_INVALID_DEVICE, 101)                                       \
+  X(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, 217)                              \
   X(CUDA_ERROR_NOT_READY, 600)                                            \
   X(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, 704)                          \
   X(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED, 712)                       \
+  X(CUDA_ERROR_NOT_PERMITTED, 800)                                        \
   X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                         \
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                     \
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)                     \
   X(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 102)         \
   X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, 103) \
   X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, 110)     \
+  X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, 117)        \
+  X(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, 118)             \
+  X(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED, 128)                \
+  X(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST, 1)                       \
+  X(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX, 0)                \
+  X(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER, 100)                        \
+  X(CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER, 100)                        \
   X(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, 0)                           \
   X(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 6)             \
   X(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 2)                                  \
@@ -86,6 +100,7 @@ typedef struct {
   X(CU_STREAM_CAPTURE_STATUS_NONE, 0)                                     \
   X(CU_MEM_ALLOCATION_TYPE_PINNED, 1)                                     \
   X(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 1)                          \
+  X(CU_MEM_HANDLE_TYPE_FABRIC, 8)                                         \
   X(CU_MEM_LOCATION_TYPE_DEVICE, 1)                                       \
   X(CU_MEM_ACCESS_FLAGS_PROT_READWRITE, 3)                                \
   X(CU_MEM_ALLOC_GRANULARITY_MINIMUM, 0)
@@ -115,6 +130,7 @@ enum { EP_CONSTANTS(EP_DEFINE_CONSTANT) };
   X(cuCtxSetCurrent, (cu_context)) \
   X(cuCtxSynchronize, (void)) \
   X(cuCtxEnablePeerAccess, (cu_context, unsigned)) \
+  X(cuFlushGPUDirectRDMAWrites, (cu_enum, cu_enum)) \
   X(cuModuleLoadData, (cu_module*, const void*)) \
   X(cuModuleUnload, (cu_module)) \
   X(cuModuleGetFunction, (cu_function*, cu_module, const char*)) \

@@ -37,7 +37,7 @@ typedef struct {
 
 typedef struct {
   ep_status status;
-  int device, multiprocessors, major, minor, vmm, posix_fd, rdma;
+  int device, multiprocessors, major, minor, vmm, posix_fd, fabric, rdma, write_ordering, flush_options;
   char name[256], bus_id[32];
   unsigned char uuid[16];
 } ep_device;
@@ -76,7 +76,8 @@ typedef struct {
   ep_status status;
   cu_u64 handle, address;
   size_t size;
-  int fd;
+  int fd, rdma, has_fabric;
+  ep_fabric_handle fabric;
 } ep_shared;
 
 ep_library ep_load(const char* path);
@@ -93,6 +94,7 @@ ep_result ep_exchange_capture_mode(const ep_api* api, unsigned mode);
 
 ep_status ep_synchronize(ep_scope s);
 ep_status ep_enable_peer(ep_scope s, uintptr_t peer);
+ep_status ep_flush_remote_writes(ep_scope s);
 
 ep_result ep_module_load(ep_scope s, const char* image);
 ep_status ep_module_unload(ep_scope s, uintptr_t module);
@@ -133,8 +135,9 @@ ep_result ep_capture_id(ep_scope s, uintptr_t stream);
 ep_status ep_graph_launch(ep_scope s, uintptr_t graph, uintptr_t stream);
 ep_status ep_graph_destroy(ep_scope s, uintptr_t graph);
 
-ep_shared ep_shared_create(ep_scope s, int device, size_t size, int rdma);
+ep_shared ep_shared_create(ep_scope s, int device, size_t size, unsigned handle_types, int rdma);
 ep_shared ep_shared_import(ep_scope s, int device, size_t size, int fd);
+ep_shared ep_fabric_import(ep_scope s, int device, size_t size, ep_fabric_handle fabric);
 ep_status ep_shared_close(ep_scope s, cu_u64 handle, cu_u64 address, size_t size);
 
 #endif

@@ -18,6 +18,11 @@ type Device struct {
 	Multiprocessors int
 	Major, Minor    int  // compute capability
 	CanShare        bool // whether [Context.CreateShared] and [Context.ImportShared] work
+	HasFabric       bool // whether it knows of fabric handles, which may still be refused
+
+	// OrdersRemoteWrites says that a running kernel sees what a NIC has written to device memory. Otherwise
+	// [Context.FlushRemoteWrites] must come between the two, if CanFlushRemoteWrites.
+	OrdersRemoteWrites, CanFlushRemoteWrites bool
 
 	handle C.int
 	rdma   C.int
@@ -42,8 +47,13 @@ func (d *Driver) Device(ordinal int) (Device, error) {
 		Major:           int(r.major),
 		Minor:           int(r.minor),
 		CanShare:        r.vmm != 0 && r.posix_fd != 0,
-		handle:          r.device,
-		rdma:            r.rdma,
+		HasFabric:       r.fabric != 0,
+
+		OrdersRemoteWrites:   r.write_ordering >= C.EP_CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER,
+		CanFlushRemoteWrites: r.flush_options&C.EP_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST != 0,
+
+		handle: r.device,
+		rdma:   r.rdma,
 	}, nil
 }
 
@@ -96,6 +106,10 @@ func (c *Context) Handle() uintptr { return uintptr(c.scope.context) }
 
 // Synchronize waits for all work in the context.
 func (c *Context) Synchronize() error { return c.check(C.ep_synchronize(c.scope)) }
+
+// FlushRemoteWrites returns when kernels can see all that NICs have written to the context's memory. It waits
+// for no kernel.
+func (c *Context) FlushRemoteWrites() error { return c.check(C.ep_flush_remote_writes(c.scope)) }
 
 // CanAccessPeer reports whether this device can map the memory of another. It is false for the device itself.
 func (c *Context) CanAccessPeer(ordinal int) (bool, error) {

@@ -63,6 +63,13 @@ ep_device ep_describe(const ep_api* api, int ordinal) {
   ATTRIBUTE(vmm, VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
   ATTRIBUTE(posix_fd, HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
   ATTRIBUTE(rdma, GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  ATTRIBUTE(write_ordering, GPU_DIRECT_RDMA_WRITES_ORDERING);
+  ATTRIBUTE(flush_options, GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
+  // Drivers before CUDA 12.3 do not know of this one.
+  if (api->cuDeviceGetAttribute(&out.fabric, EP_CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
+                                out.device) != 0) {
+    out.fabric = 0;
+  }
   return out;
 }
 
@@ -106,6 +113,11 @@ ep_status ep_synchronize(ep_scope s) { FORWARD(s, cuCtxSynchronize, ); }
 
 ep_status ep_enable_peer(ep_scope s, uintptr_t peer) {
   FORWARD(s, cuCtxEnablePeerAccess, (cu_context)peer, 0);
+}
+
+ep_status ep_flush_remote_writes(ep_scope s) {
+  FORWARD(s, cuFlushGPUDirectRDMAWrites, EP_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+          EP_CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
 }
 
 ep_result ep_module_load(ep_scope s, const char* image) {

@@ -118,12 +118,27 @@ func (e *Error) Error() string {
 	return e.Call + ": " + e.Name + " (" + e.Text + ")"
 }
 
-// ErrAlreadyRegistered matches, with [errors.Is], the failure of [Context.HostRegister] on pinned memory.
-var ErrAlreadyRegistered = errors.New("host memory is already registered")
+// These match, with [errors.Is], the failures that callers tell apart.
+var (
+	// ErrAlreadyRegistered is from [Context.HostRegister] on pinned memory.
+	ErrAlreadyRegistered = errors.New("host memory is already registered")
+	// ErrOutOfReach is from an import of memory on a GPU that this process cannot see, or this GPU cannot reach.
+	ErrOutOfReach = errors.New("the GPU is out of reach")
+	// ErrNotPermitted is from [Context.ImportFabric] without the exporter's IMEX channel.
+	ErrNotPermitted = errors.New("not permitted")
+)
 
-// Is reports whether the driver's code is the one that target stands for.
+// Is reports whether the driver's code is one that target stands for.
 func (e *Error) Is(target error) bool {
-	return target == ErrAlreadyRegistered && e.Code == C.EP_CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED
+	switch e.Code {
+	case C.EP_CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED:
+		return target == ErrAlreadyRegistered
+	case C.EP_CUDA_ERROR_INVALID_DEVICE, C.EP_CUDA_ERROR_PEER_ACCESS_UNSUPPORTED:
+		return target == ErrOutOfReach
+	case C.EP_CUDA_ERROR_NOT_PERMITTED:
+		return target == ErrNotPermitted
+	}
+	return false
 }
 
 func (d *Driver) check(status C.ep_status) error {

@@ -1,4 +1,4 @@
-// Device memory, pinned host memory, and device memory shared through file descriptors.
+// Device memory, pinned host memory, and device memory shared through file descriptors or fabric handles.
 #include <fcntl.h>
 
 #include "scope.h"
@@ -104,17 +104,32 @@ static void close_shared(const ep_api* api, ep_shared* shared) {
   CALL(api, shared->status, cuMemRelease, shared->handle);
 }
 
-static void create_shared(const ep_api* api, int device, int rdma, ep_shared* out) {
+// A NIC can reach the memory, and a handle of each type be had, only if that is asked for now. Some systems
+// advertise either and then refuse it: fabric handles need an IMEX channel. So this asks for less and less.
+// It returns the types of handle that it got.
+static unsigned create_physical(const ep_api* api, int device, unsigned handle_types, int rdma,
+                                ep_shared* out) {
+  const unsigned local_types = handle_types & ~EP_CU_MEM_HANDLE_TYPE_FABRIC;
+  ep_allocation_prop prop = shareable(device);
+  for (prop.handle_types = handle_types;; prop.handle_types = local_types) {
+    for (out->rdma = rdma != 0; out->rdma >= 0; out->rdma--) {
+      prop.rdma_capable = out->rdma;
+      out->status = (ep_status){0};
+      if (CALL(api, out->status, cuMemCreate, &out->handle, out->size, (cu_allocation_prop*)&prop, 0))
+        return prop.handle_types;
+    }
+    if (prop.handle_types == local_types) return 0;
+  }
+}
+
+static void create_shared(const ep_api* api, int device, unsigned handle_types, int rdma, ep_shared* out) {
   size_t granule = round_size(api, device, out);
   if (granule == 0) return;
-  // A NIC can reach the memory only if that is asked for now. Some systems advertise it and then refuse.
-  ep_allocation_prop prop = shareable(device);
-  prop.rdma_capable = 1;
-  if (!rdma || api->cuMemCreate(&out->handle, out->size, (cu_allocation_prop*)&prop, 0) != 0) {
-    prop.rdma_capable = 0;
-    if (!CALL(api, out->status, cuMemCreate, &out->handle, out->size, (cu_allocation_prop*)&prop, 0)) return;
-  }
-  if (!map_shared(api, device, granule, out)) return;
+  handle_types = create_physical(api, device, handle_types, rdma, out);
+  if (out->status.code != 0 || !map_shared(api, device, granule, out) || handle_types == 0) return;
+  out->has_fabric =
+      (handle_types & EP_CU_MEM_HANDLE_TYPE_FABRIC) &&
+      api->cuMemExportToShareableHandle(&out->fabric, out->handle, EP_CU_MEM_HANDLE_TYPE_FABRIC, 0) == 0;
   if (CALL(api, out->status, cuMemExportToShareableHandle, &out->fd, out->handle,
            EP_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0)) {
     fcntl(out->fd, F_SETFD, FD_CLOEXEC);
@@ -123,24 +138,31 @@ static void create_shared(const ep_api* api, int device, int rdma, ep_shared* ou
   }
 }
 
-static void import_shared(const ep_api* api, int device, int fd, ep_shared* out) {
+static void import_shared(const ep_api* api, int device, void* exported, unsigned type, ep_shared* out) {
   size_t granule = round_size(api, device, out);
-  // The descriptor is passed as the pointer's value, not through it.
-  if (granule != 0 && CALL(api, out->status, cuMemImportFromShareableHandle, &out->handle,
-                           (void*)(intptr_t)fd, EP_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)) {
+  if (granule != 0 && CALL(api, out->status, cuMemImportFromShareableHandle, &out->handle, exported, type)) {
     map_shared(api, device, granule, out);
   }
 }
 
-ep_shared ep_shared_create(ep_scope s, int device, size_t size, int rdma) {
+ep_shared ep_shared_create(ep_scope s, int device, size_t size, unsigned handle_types, int rdma) {
   ep_shared out = {.size = size, .fd = -1};
-  WITHIN(s, out.status, create_shared(s.api, device, rdma, &out));
+  WITHIN(s, out.status, create_shared(s.api, device, handle_types, rdma, &out));
   return out;
 }
 
+// A descriptor is passed as the pointer's value, not through it.
 ep_shared ep_shared_import(ep_scope s, int device, size_t size, int fd) {
   ep_shared out = {.size = size, .fd = -1};
-  WITHIN(s, out.status, import_shared(s.api, device, fd, &out));
+  WITHIN(
+      s, out.status,
+      import_shared(s.api, device, (void*)(intptr_t)fd, EP_CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, &out));
+  return out;
+}
+
+ep_shared ep_fabric_import(ep_scope s, int device, size_t size, ep_fabric_handle fabric) {
+  ep_shared out = {.size = size, .fd = -1};
+  WITHIN(s, out.status, import_shared(s.api, device, &fabric, EP_CU_MEM_HANDLE_TYPE_FABRIC, &out));
   return out;
 }
 

@@ -133,6 +133,7 @@ type CopyReport struct {
 type PeerReport struct {
 	Rank         int      `json:"rank"`
 	Way          string   `json:"way"`
+	Reason       string   `json:"reason"`
 	ChannelBytes []uint64 `json:"channel_bytes"` // over all timed rounds
 }
 

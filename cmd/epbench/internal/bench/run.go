@@ -66,6 +66,7 @@ type tally struct {
 	RegisteredBytes int
 	Late            int
 	Device          string
+	Ways            ways
 }
 
 func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunReport, err error) {
@@ -211,7 +212,8 @@ func measure(ctx context.Context, l *layer.Layer, c clock, spec RunSpec, ours *t
 			carried[channel] -= earlier
 			ours.WireBytes += carried[channel]
 		}
-		peers = append(peers, PeerReport{peer.Rank, peer.Way, carried})
+		ours.Ways.add(way{peer.Way, peer.Reason, 0, peer.Rank, 1})
+		peers = append(peers, PeerReport{peer.Rank, peer.Way, peer.Reason, carried})
 	}
 	ours.RegisteredBytes, ours.Late = counters[1].RegisteredBytes, timed.late
 	return timed, peers, c.rest(ctx, timed)
@@ -229,6 +231,7 @@ func collect(ctx context.Context, r *harness.Rank, report *RunReport, t *times, 
 		return err
 	}
 	late, ranks, size := 0, float64(len(all)), 8*len(samples)
+	var found ways
 	for rank, data := range all {
 		var theirs tally
 		if len(data) < size || json.Unmarshal(data[size:], &theirs) != nil {
@@ -241,10 +244,16 @@ func collect(ctx context.Context, r *harness.Rank, report *RunReport, t *times, 
 		report.WireBytes += float64(theirs.WireBytes) / ranks / float64(report.Iters)
 		report.RegisteredBytes = max(report.RegisteredBytes, theirs.RegisteredBytes)
 		late = max(late, theirs.Late)
+		for _, w := range theirs.Ways {
+			w.From = rank
+			found.add(w)
+		}
 		if theirs.Device != ours.Device {
 			report.Notes = append(report.Notes, fmt.Sprintf("rank %d ran on %s", rank, theirs.Device))
 		}
 	}
+
+	report.Notes = append(report.Notes, found.notes()...)
 
 	n := report.Iters
 	report.Samples = samples[:n]

@@ -4,6 +4,7 @@ package layer
 
 import (
 	"cmp"
+	"strings"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
@@ -50,6 +51,8 @@ type Options struct {
 	CopyOut bool `json:"copy_out,omitempty"`
 	// ChunkTokens, if not 0, streams each batch through a group that has room for so many tokens.
 	ChunkTokens int `json:"chunk_tokens,omitempty"`
+	// Ways lists, with commas, the ways that a peer may have. Empty means any.
+	Ways string `json:"ways,omitempty"`
 }
 
 // Config returns the group's configuration, but for its device.
@@ -60,6 +63,9 @@ func (o Options) Config() ep.Config {
 	}
 	if o.Combine == "local" {
 		config.Combine = ep.Local
+	}
+	if o.Ways != "" {
+		config.Ways = strings.Split(o.Ways, ",")
 	}
 	return config
 }

@@ -14,7 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const timeout = 5 * time.Second
+const (
+	timeout     = 5 * time.Second
+	acceptPause = 10 * time.Millisecond
+)
 
 // Ticket says where to ask. Anyone can list socket names, so it has a password too.
 type Ticket struct{ Socket, Password string }
@@ -34,16 +37,23 @@ func Serve(fd int) (*Server, error) {
 		return nil, err
 	}
 	s := &Server{Ticket: ticket, listener: listener}
-	s.work.Go(func() {
-		for {
-			conn, err := listener.AcceptUnix()
-			if err != nil {
-				return
-			}
-			s.work.Go(func() { s.answer(conn, fd) })
-		}
-	})
+	s.work.Go(func() { s.accept(fd) })
 	return s, nil
+}
+
+// accept goes on after any error but that of closing. A process that has run out of descriptors may soon have
+// some again, and the caller waits in the socket's queue until then.
+func (s *Server) accept(fd int) {
+	for {
+		switch conn, err := s.listener.AcceptUnix(); {
+		case err == nil:
+			s.work.Go(func() { s.answer(conn, fd) })
+		case errors.Is(err, net.ErrClosed):
+			return
+		default:
+			time.Sleep(acceptPause)
+		}
+	}
 }
 
 func (s *Server) answer(conn *net.UnixConn, fd int) {

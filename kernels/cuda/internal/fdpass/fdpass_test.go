@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -34,4 +35,19 @@ func TestOnlyTheTicketGetsTheDescriptor(t *testing.T) {
 
 	_, err = Fetch(server.Ticket)
 	assert.Error(t, err, "after Close")
+}
+
+func TestAServerOutlastsErrorsOfAccept(t *testing.T) {
+	server, err := Serve(int(os.Stdin.Fd()))
+	require.NoError(t, err)
+	defer server.Close()
+
+	// A deadline that has passed fails every accept, as a full table of descriptors does.
+	require.NoError(t, server.listener.SetDeadline(time.Unix(1, 0)))
+	time.Sleep(5 * acceptPause)
+	require.NoError(t, server.listener.SetDeadline(time.Time{}))
+
+	fd, err := Fetch(server.Ticket)
+	require.NoError(t, err)
+	require.NoError(t, os.NewFile(uintptr(fd), "fetched").Close())
 }

@@ -21,6 +21,7 @@ EP_CONSTANTS(CHECK_CONSTANT)
                  #theirs "." #their_field " lies elsewhere")
 
 _Static_assert(sizeof(CUuuid) == 16, "CUuuid has another size");
+_Static_assert(sizeof(ep_fabric_handle) == sizeof(CUmemFabricHandle), "the size differs");
 
 _Static_assert(sizeof(ep_allocation_prop) == sizeof(CUmemAllocationProp), "the size differs");
 CHECK_FIELD(ep_allocation_prop, type, CUmemAllocationProp, type);
