@@ -6,11 +6,13 @@ import (
 	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
+
+	"github.com/epmesh/epmesh/internal/sysfs"
 )
 
 // queryNVML fills in the GPUs and their links, or NoGPU. Calling a function that the library
 // lacks kills the process, and after a failed Init it lacks them all.
-func (t *Topology) queryNVML(lib nvml.Interface, sys sysfs) {
+func (t *Topology) queryNVML(lib nvml.Interface, sys sysfs.Tree) {
 	if status := lib.Init(); status != nvml.SUCCESS {
 		t.NoGPU = explain(status)
 		return
@@ -99,7 +101,7 @@ type nvlinks struct {
 	toSwitch int
 }
 
-func countNVLinks(lib nvml.Interface, device nvml.Device, sys sysfs) nvlinks {
+func countNVLinks(lib nvml.Interface, device nvml.Device, sys sysfs.Tree) nvlinks {
 	found := nvlinks{toPCI: map[string]int{}}
 	if !has(lib, "nvmlDeviceGetNvLinkState") || !has(lib, "nvmlDeviceGetNvLinkRemotePciInfo") {
 		return found
@@ -110,7 +112,7 @@ func countNVLinks(lib nvml.Interface, device nvml.Device, sys sysfs) nvlinks {
 			continue
 		}
 		remote := pciID(device.GetNvLinkRemotePciInfo(link))
-		isSwitch := sys.isNVSwitch(remote)
+		isSwitch := sys.IsNVSwitch(remote)
 		if tellsType && !isSwitch {
 			kind, status := device.GetNvLinkRemoteDeviceType(link)
 			isSwitch = status == nvml.SUCCESS && kind == nvml.NVLINK_DEVICE_TYPE_SWITCH
@@ -124,7 +126,7 @@ func countNVLinks(lib nvml.Interface, device nvml.Device, sys sysfs) nvlinks {
 	return found
 }
 
-func (t *Topology) findLinks(lib nvml.Interface, devices []nvml.Device, sys sysfs) {
+func (t *Topology) findLinks(lib nvml.Interface, devices []nvml.Device, sys sysfs.Tree) {
 	ends := make([]nvlinks, len(devices))
 	for i, device := range devices {
 		ends[i] = countNVLinks(lib, device, sys)

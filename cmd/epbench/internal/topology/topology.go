@@ -8,9 +8,12 @@ package topology
 import (
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/NVIDIA/go-nvml/pkg/nvml"
 	"golang.org/x/sys/unix"
+
+	"github.com/epmesh/epmesh/internal/sysfs"
 )
 
 // Host is what discovery looks at.
@@ -23,7 +26,7 @@ type Host struct {
 
 // Local describes this process's host.
 func Local() Host {
-	host := Host{NVML: nvml.New(), Sysfs: os.DirFS("/sys")}
+	host := Host{NVML: nvml.New(), Sysfs: sysfs.Local().FS}
 	if value, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
 		host.VisibleDevices = &value
 	}
@@ -87,31 +90,45 @@ type NIC struct {
 	RDMA bool   `json:"rdma"`
 	PCI  string `json:"pci"`
 	NUMA int    `json:"numa_node"`
-
-	place place
 }
 
 // Discover looks at host, and leaves NVML as it found it.
 func Discover(host Host) *Topology {
-	sys := sysfs{host.Sysfs}
-	t := &Topology{GPUs: []GPU{}, NICs: sys.nics(), CPUs: host.CPUs}
+	sys := sysfs.Tree{FS: host.Sysfs}
+	t := &Topology{GPUs: []GPU{}, NICs: []NIC{}, CPUs: host.CPUs}
+	nics := sys.NICs()
+	for _, nic := range nics {
+		t.NICs = append(t.NICs, NIC{Name: nic.Name, RDMA: nic.RDMA, PCI: nic.PCI(), NUMA: nic.NUMA})
+	}
 	t.queryNVML(host.NVML, sys)
 	if len(t.GPUs) > 0 {
 		t.applyVisibleDevices(host.VisibleDevices)
 	}
-	served := make([]int, len(t.NICs))
-	for i := range t.GPUs {
-		gpu := &t.GPUs[i]
-		where := sys.placeOfPCI(gpu.PCI)
-		gpu.NUMA = where.numa
-		if len(where.cpus) > 0 {
-			gpu.CPUs = where.cpus
-		}
-		gpu.CPUs = withinMask(gpu.CPUs, host.CPUs)
-		if nic := nearestNIC(where, t.NICs, served); nic >= 0 {
-			gpu.NIC = t.NICs[nic].Name
-			served[nic]++
+	// Like the transport, count the GPUs that a container hides from NVML.
+	all := sys.GPUs()
+	for _, gpu := range t.GPUs {
+		if !slices.Contains(all, gpu.PCI) {
+			all = append(all, gpu.PCI)
 		}
 	}
+	nearest := sys.Nearest(all, nics)
+	for i := range t.GPUs {
+		gpu := &t.GPUs[i]
+		where := sys.PlaceOf(gpu.PCI)
+		gpu.NUMA, gpu.NIC = where.NUMA, nearest[slices.Index(all, gpu.PCI)]
+		if len(where.CPUs) > 0 {
+			gpu.CPUs = where.CPUs
+		}
+		gpu.CPUs = withinMask(gpu.CPUs, host.CPUs)
+	}
 	return t
+}
+
+// withinMask returns those of mask that are near, or all of mask if none is.
+func withinMask(near, mask []int) []int {
+	both := slices.DeleteFunc(slices.Clone(mask), func(cpu int) bool { return !slices.Contains(near, cpu) })
+	if len(both) == 0 {
+		return slices.Clone(mask)
+	}
+	return both
 }

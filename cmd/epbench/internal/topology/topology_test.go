@@ -16,9 +16,12 @@ import (
 	"github.com/NVIDIA/go-nvml/pkg/nvml/mock/server"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/epmesh/epmesh/internal/sysfs"
+	"github.com/epmesh/epmesh/internal/sysfs/sysfstest"
 )
 
-const active = "4: ACTIVE"
+const active = sysfstest.Active
 
 func each[T any](gpus []GPU, field func(GPU) T) (values []T) {
 	for _, gpu := range gpus {
@@ -34,7 +37,7 @@ func TestDescribesDGXServers(t *testing.T) {
 	for name, s := range map[string]*server.Server{"A100": dgxa100.New(), "H100": dgxh100.New(), "B200": dgxb200.New()} {
 		m := newMachine(s)
 		for i := range 8 {
-			m.addRDMA(fmt.Sprintf("mlx5_%d", 7-i), behindSwitch(i, 4), i/4, active)
+			m.AddRDMA(fmt.Sprintf("mlx5_%d", 7-i), sysfstest.BehindSwitch(i, 4), i/4, active)
 		}
 		found := Discover(m.host())
 		assert.Empty(t, found.NoGPU)
@@ -45,7 +48,7 @@ func TestDescribesDGXServers(t *testing.T) {
 		assert.Contains(t, gpu.Name, name)
 		assert.Equal(t, GPU{
 			Index: 5, CUDA: 5, Name: gpu.Name, UUID: m.gpu(5).UUID, PCI: "0000:63:00.0", MemoryBytes: m.gpu(5).MemoryInfo.Total,
-			NUMA: 1, NIC: "mlx5_2:1", CPUs: parseCPUs("8-15"), Links: gpu.Links,
+			NUMA: 1, NIC: "mlx5_2:1", CPUs: sysfs.ParseCPUs("8-15"), Links: gpu.Links,
 		}, gpu)
 		assert.Equal(t, Link{Path: NVSwitch, NVLinks: 18, Peer: true}, gpu.Links[0])
 		assert.Equal(t, Link{Path: Self, Peer: true}, gpu.Links[5])
@@ -112,29 +115,29 @@ func TestKnowsASwitchWhenTheDriverCannotTell(t *testing.T) {
 		return map[string]error{"nvmlDeviceGetNvLinkRemoteDeviceType": errors.ErrUnsupported}[name]
 	}
 	assert.Equal(t, PCIe, Discover(m.host()).GPUs[0].Links[1].Path)
-	m.write("bus/pci/devices/0000:f0:00.0/vendor", "0x10de")
-	m.write("bus/pci/devices/0000:f0:00.0/class", "0x068000")
+	m.Write("bus/pci/devices/0000:f0:00.0/vendor", "0x10de")
+	m.Write("bus/pci/devices/0000:f0:00.0/class", "0x068000")
 	assert.Equal(t, NVSwitch, Discover(m.host()).GPUs[0].Links[1].Path)
 }
 
 func TestPicksTheNearestWorkingNIC(t *testing.T) {
 	m := newDGX()
-	m.addEthernet("down0", behindSwitch(7, 5), 1, "down")
-	m.addEthernet("bonded0", behindSwitch(7, 6), 1, "up")
-	m.link(behindSwitch(7, 6)+"/net/bonded0/master", "devices/virtual/net/bond0")
-	m.link("class/net/lo", "devices/virtual/net/lo")
-	m.write("devices/virtual/net/lo/operstate", "unknown")
+	m.AddInterface("down0", sysfstest.BehindSwitch(7, 5), 1, "down")
+	m.AddInterface("bonded0", sysfstest.BehindSwitch(7, 6), 1, "up")
+	m.Link(sysfstest.BehindSwitch(7, 6)+"/net/bonded0/master", "devices/virtual/net/bond0")
+	m.Link("class/net/lo", "devices/virtual/net/lo")
+	m.Write("devices/virtual/net/lo/operstate", "unknown")
 	assert.Empty(t, Discover(m.host()).NICs)
 
-	m.addEthernet("eth0", behindSwitch(0, 5), 0, "up")
+	m.AddInterface("eth0", sysfstest.BehindSwitch(0, 5), 0, "up")
 	assert.Equal(t, "eth0", Discover(m.host()).GPUs[7].NIC)
-	m.addRDMA("far", "devices/pci0000:a0/0000:a0:01.0", 1, active)
+	m.AddRDMA("far", "devices/pci0000:a0/0000:a0:01.0", 1, active)
 	assert.Equal(t, "far:1", Discover(m.host()).GPUs[0].NIC, "RDMA beats a nearer Ethernet port")
 
-	m.addRDMA("dead", behindSwitch(0, 6), 0, "1: DOWN")
-	m.addRDMA("bridge", "devices/pci0000:10/0000:10:02.0", 0, active)
-	m.addRDMA("switch", behindSwitch(0, 4), 0, active)
-	m.addRDMA("far2", "devices/pci0000:b0/0000:b0:01.0", 1, active)
+	m.AddRDMA("dead", sysfstest.BehindSwitch(0, 6), 0, "1: DOWN")
+	m.AddRDMA("bridge", "devices/pci0000:10/0000:10:02.0", 0, active)
+	m.AddRDMA("switch", sysfstest.BehindSwitch(0, 4), 0, active)
+	m.AddRDMA("far2", "devices/pci0000:b0/0000:b0:01.0", 1, active)
 	assert.Equal(t, []string{"switch:1", "bridge:1", "bridge:1", "switch:1", "far:1", "far2:1", "far:1", "far2:1"},
 		each(Discover(m.host()).GPUs, nicOf))
 }
@@ -176,7 +179,7 @@ func TestRendersBridgedCardsAsTextAndJSON(t *testing.T) {
 	m.gpu(2).GetP2PStatusFunc = func(nvml.Device, nvml.GpuP2PCapsIndex) (nvml.GpuP2PStatus, nvml.Return) {
 		return nvml.P2P_STATUS_NOT_SUPPORTED, nvml.SUCCESS
 	}
-	m.addRDMA("mlx5_0", behindSwitch(0, 4), 0, active)
+	m.AddRDMA("mlx5_0", sysfstest.BehindSwitch(0, 4), 0, active)
 	host := m.host()
 	host.CPUs, host.VisibleDevices = []int{0, 1, 2, 5}, new("1,0")
 	found := Discover(host)

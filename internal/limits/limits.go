@@ -1,0 +1,13 @@
+// Package limits knows what the UCX transport takes of the file descriptors and the shared memory that a host or a
+// container allows. UCX 1.13 can abort when it runs out of the first, and names no cause when it runs out of the second.
+package limits
+
+// Transport is what a rank's needs depend on.
+type Transport struct {
+	Way               string // auto, shm, tcp or rma
+	Workers, Channels int
+	// The network devices that UCX may use. Loopback is one of the interfaces.
+	Interfaces, RDMAPorts int
+}
+
+func (t Transport) mapsPeers() bool { return t.Way == "auto" || t.Way == "shm" }
