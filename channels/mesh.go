@@ -77,7 +77,9 @@ func Connect(ctx context.Context, config Config) (*Mesh, error) {
 	if err != nil {
 		return nil, fmt.Errorf("channels: %w", err)
 	}
-	driver, err := config.Transport.NewDriver(link.Options{Rank: config.Rank, Peers: len(checked.Members) - 1, Logger: checked.Logger})
+	driver, err := config.Transport.NewDriver(link.Options{
+		Rank: config.Rank, Peers: len(checked.Members) - 1, MaxPeers: checked.MaxRanks - 1, Logger: checked.Logger,
+	})
 	if err != nil {
 		return nil, fmt.Errorf("channels: %w", err)
 	}

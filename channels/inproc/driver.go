@@ -34,6 +34,7 @@ func (n *Network) newName() string {
 	return strconv.FormatUint(n.serial, 10)
 }
 
+func (d *driver) CheckRoom(int) error { return nil }
 func (d *driver) Settings() []link.Setting {
 	return []link.Setting{{Name: "transport", Value: "inproc"}}
 }

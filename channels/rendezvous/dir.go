@@ -59,9 +59,18 @@ func Dir(path, job string) (Store, error) {
 // store needs no Close, and notices a directory that was removed or replaced.
 type directory string
 
+// readers bounds the reads in progress. Each takes two file descriptors, and a rank looks for all its peers at once.
+var readers = make(chan struct{}, 4)
+
 func (d directory) Get(ctx context.Context, key string) ([]byte, error) {
 	if err := checkCall(ctx, key); err != nil {
 		return nil, err
+	}
+	select {
+	case readers <- struct{}{}:
+		defer func() { <-readers }()
+	case <-ctx.Done():
+		return nil, d.wrap(ctx.Err())
 	}
 	root, err := d.open()
 	if errors.Is(err, fs.ErrNotExist) {

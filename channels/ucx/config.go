@@ -8,12 +8,14 @@ import (
 	"fmt"
 	"os"
 	"strings"
+
+	"github.com/epmesh/epmesh/internal/limits"
 )
 
 func (t Transport) devices() string {
 	devices := cmp.Or(t.Devices, os.Getenv("UCX_NET_DEVICES"))
 	if t.Way == SHM {
-		return cmp.Or(devices, "lo")
+		return cmp.Or(devices, loopback)
 	}
 	return cmp.Or(devices, "all")
 }
@@ -39,5 +41,9 @@ func (t Transport) ucxConfig() map[string]string {
 		config["TLS"] = "tcp"
 	}
 	t.suggestForLanes(suggest)
+	config["TLS"] = cmp.Or(config["TLS"], os.Getenv("UCX_TLS"), "all")
+	if limits.ReadSystemV().Ample() { // otherwise a window may fit only in /dev/shm
+		config["TLS"] = preferSystemV(config["TLS"])
+	}
 	return config
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"slices"
 	"strconv"
 	"strings"
 )
@@ -30,48 +29,28 @@ func (h host) sharesMemory(other host) bool { return h.Boot == other.Boot && h.I
 // loopbackPrefix marks an address as good only for the processes that have the same loopback interface.
 func (h host) loopbackPrefix() string { return h.Boot + "/" + h.Net + "@" }
 
-// Listen opens the TCP port for control connections.
+// Listen opens the TCP port for control connections, on loopback and where the devices are.
 func (d *driver) Listen() (net.Listener, []string, error) {
-	devices, bind := strings.Split(d.config.devices(), ","), ":0"
-	loopbackOnly := slices.Equal(devices, []string{"lo"})
-	if loopbackOnly {
-		bind = "127.0.0.1:0"
+	n, first := d.local.network, "127.0.0.1:0"
+	if n.everywhere {
+		first = ":0"
 	}
-	listener, err := net.Listen("tcp", bind)
+	listener, err := net.Listen("tcp", first)
 	if err != nil {
 		return nil, nil, fmt.Errorf("listening for control connections: %w", err)
 	}
 	port := strconv.Itoa(listener.Addr().(*net.TCPAddr).Port)
-	addresses := []string{d.host.loopbackPrefix() + net.JoinHostPort("127.0.0.1", port)}
-	if !loopbackOnly {
-		for _, ip := range outerAddresses(devices) {
-			addresses = append(addresses, net.JoinHostPort(ip, port))
+	listeners, addresses := []net.Listener{listener}, []string{d.host.loopbackPrefix() + net.JoinHostPort("127.0.0.1", port)}
+	for _, ip := range n.addresses {
+		if n.everywhere {
+			addresses = append(addresses, net.JoinHostPort(ip.String(), port))
+		} else if listener, err = net.Listen("tcp", net.JoinHostPort(ip.String(), "0")); err == nil {
+			listeners, addresses = append(listeners, listener), append(addresses, listener.Addr().String())
+		} else { // an IPv6 address may still be on trial
+			d.local.log.Warn("cannot listen for control connections", "address", ip, "error", err)
 		}
 	}
-	return listener, addresses, nil
-}
-
-// outerAddresses returns the addresses of the named interfaces. If the names are all of other kinds,
-// such as RDMA ports, it returns those of every interface.
-func outerAddresses(devices []string) []string {
-	var named, all []string
-	interfaces, _ := net.Interfaces()
-	for _, i := range interfaces {
-		addresses, _ := i.Addrs()
-		for _, address := range addresses {
-			network, ok := address.(*net.IPNet)
-			if !ok || i.Flags&net.FlagUp == 0 || !network.IP.IsGlobalUnicast() {
-				continue
-			}
-			if all = append(all, network.IP.String()); slices.Contains(devices, i.Name) {
-				named = append(named, network.IP.String())
-			}
-		}
-	}
-	if len(named) > 0 {
-		return named
-	}
-	return all
+	return merge(listeners), addresses, nil
 }
 
 // Reachable prefers loopback, and never leaves it if this rank is confined to it.
@@ -81,7 +60,7 @@ func (d *driver) Reachable(addresses []string) []string {
 		if local, ok := strings.CutPrefix(address, d.host.loopbackPrefix()); ok {
 			return []string{local}
 		}
-		if !strings.Contains(address, "@") && d.config.devices() != "lo" {
+		if n := d.local.network; !strings.Contains(address, "@") && (n.everywhere || len(n.addresses) > 0) {
 			outer = append(outer, address)
 		}
 	}

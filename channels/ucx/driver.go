@@ -29,6 +29,7 @@ type driver struct {
 	workerAddress []byte
 	mappers       []*mapper // one for each kind of shared memory
 	orphans       orphans
+	local         *local
 
 	life    sync.RWMutex // read while connecting
 	closed  bool

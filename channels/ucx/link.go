@@ -56,6 +56,7 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 		d.orphans.watch(theirs.Process)
 	}
 	l.maps.Store(way == SHM || way == Auto && d.host == theirs.Host)
+	d.local.mapped.CompareAndSwap(false, l.Maps())
 	for i := range d.config.Channels * len(d.workers) {
 		if err := l.addChannel(d.workers[i%len(d.workers)], theirs.Workers[i%len(d.workers)]); err != nil {
 			l.Close()

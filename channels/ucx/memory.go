@@ -62,6 +62,10 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 	d.holders.Add(1)
 	r.bytes, r.handle = unsafe.Slice((*byte)(made.address), bytes), made.handle
 	r.shared.Address, r.shared.Key = uint64(uintptr(made.address)), C.GoBytes(made.key, C.int(made.key_size))
+	if err := d.checkShared(r.bytes); err != nil {
+		r.Close()
+		return nil, err
+	}
 	hostmem.PreferHugePages(r.bytes)
 	return r, nil
 }

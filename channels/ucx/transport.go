@@ -8,8 +8,13 @@ package ucx
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
 
+	"github.com/epmesh/epmesh/internal/limits"
 	"github.com/epmesh/epmesh/internal/mesh/link"
+	"github.com/epmesh/epmesh/internal/sysfs"
 )
 
 // Way is how bytes travel between two ranks.
@@ -39,7 +44,7 @@ const (
 	maxChannels = 64
 )
 
-// Transport configures UCX for a mesh. All but Devices must be the same on every rank.
+// Transport configures UCX for a mesh. All but Devices and GPU must be the same on every rank.
 type Transport struct {
 	// Way is Auto by default. A way that is named and cannot be had is an error.
 	Way Way
@@ -47,10 +52,15 @@ type Transport struct {
 	Workers int
 	// Channels is the number of endpoints that each worker has to each peer, up to 64: 1 by default.
 	Channels int
-	// Devices lists the network devices to use, as UCX_NET_DEVICES does: "eth0", or "mlx5_0:1". With "lo"
-	// nothing listens on any other interface. The default is that variable, or else "lo" for SHM and all
-	// devices for the other ways.
+	// Devices lists the network devices to use, as UCX_NET_DEVICES does: "eth0", or "mlx5_0:1". A name that this
+	// host lacks is an error. Nothing listens beyond loopback and these devices, unless they are all RDMA ports
+	// without an IP address: then name an interface beside them, as in "mlx5_0:1,eth0". The default is that
+	// variable, or else "lo" for SHM and all devices for the other ways.
 	Devices string
+	// GPU is the PCI address of this rank's GPU, which cuda.Device.PCIAddress gives. Unless devices are named,
+	// Auto and RMA then use only the RDMA port nearest to it, and GPUs that are equally near to several ports
+	// spread over them. Without it UCX chooses, and a host's ranks tend to share one port.
+	GPU string
 }
 
 // NewDriver is called by channels.Connect.
@@ -64,12 +74,58 @@ func (t Transport) NewDriver(options link.Options) (link.Driver, error) {
 	case t.Channels < 1 || t.Channels > maxChannels:
 		return nil, fmt.Errorf("ucx: Channels is %d, outside 1..%d", t.Channels, maxChannels)
 	}
-	if err := t.checkDescriptors(options.Peers); err != nil {
-		return nil, fmt.Errorf("ucx: %w", err)
-	}
-	d, err := openDriver(t, options)
+	d, err := t.open(options)
 	if err != nil {
 		return nil, fmt.Errorf("ucx: %w", err)
 	}
 	return d, nil
+}
+
+// local is what a driver knows of its host's devices and limits.
+type local struct {
+	network  network
+	needs    limits.Transport
+	tls      string
+	log      *slog.Logger
+	mapped   atomic.Bool // some peer expects to map our memory
+	unshared sync.Once
+}
+
+// open checks the transport against this host before anything listens, and then starts UCX.
+func (t Transport) open(options link.Options) (d *driver, err error) {
+	if t.GPU != "" {
+		if t.GPU, err = sysfs.ParsePCI(t.GPU); err != nil {
+			return nil, fmt.Errorf("the transport's GPU: %w", err)
+		}
+	}
+	interfaces, err := localInterfaces()
+	if err != nil {
+		return nil, err
+	}
+	here := &local{log: options.Logger, tls: t.ucxConfig()["TLS"]}
+	if here.network, err = t.chooseNetwork(withRDMAPorts(interfaces, sysfs.Local()), here.log); err != nil {
+		return nil, err
+	}
+	logger.Store(options.Logger)
+	here.needs = limits.Transport{Way: t.Way.String(), Workers: t.Workers, Channels: t.Channels}
+	here.needs.Interfaces, here.needs.RDMAPorts = here.network.count()
+	if nearest := t.nearestDevices(sysfs.Local(), t.offered, here.log); nearest != t.Devices {
+		t.Devices, here.needs.RDMAPorts = nearest, 1
+	}
+
+	if err := here.needs.CheckDescriptors(here.needs.Descriptors(options.Peers)); err != nil {
+		return nil, err
+	}
+	if err := here.needs.CheckDescriptors(here.needs.Descriptors(options.MaxPeers)); err != nil {
+		here.log.Warn("ranks that join later may be refused before there are MaxRanks", "error", err)
+	}
+	if d, err = openDriver(t, options); err != nil {
+		return nil, t.explainOpening(err, here.needs, options.Peers+1)
+	}
+	d.local = here
+	return d, nil
+}
+
+func (d *driver) CheckRoom(peers int) error {
+	return d.local.needs.CheckDescriptors(d.local.needs.LateDescriptors(peers))
 }

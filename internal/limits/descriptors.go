@@ -10,9 +10,10 @@ import (
 
 // The most descriptors that each part of a rank holds at one time.
 const (
-	// UCX's event thread has 3, the control port 1, and reading a directory store 8. The rest is for the files and
-	// sockets that UCX opens for a moment.
-	rankDescriptors = 16
+	// UCX's event thread, and the control port on loopback.
+	rankDescriptors = 4
+	// Reading a directory store takes 8. The rest is for the files and sockets that UCX opens for a moment.
+	briefDescriptors = 12
 	// The two workers that map peers' memory.
 	mapperDescriptors = 8
 	// An epoll set, two eventfds and a timer, and four for the two kinds of shared memory.
@@ -25,7 +26,7 @@ const (
 
 // Descriptors returns the most file descriptors that opening the transport and connecting to peers can take.
 func (t Transport) Descriptors(peers int) int {
-	need := rankDescriptors + t.Workers*workerDescriptors + t.PeerDescriptors(peers)
+	need := rankDescriptors + t.Workers*workerDescriptors + t.LateDescriptors(peers)
 	need += 2 * t.Interfaces // the control port, on an address of each family
 	if t.mapsPeers() {
 		need += mapperDescriptors
@@ -39,9 +40,12 @@ func (t Transport) Descriptors(peers int) int {
 	return need
 }
 
-// PeerDescriptors returns the most that connecting to further peers can take. Both ends call at once, for the control
-// connection and for each channel, and one of the two connections is then closed.
-func (t Transport) PeerDescriptors(peers int) int {
+// LateDescriptors returns the most that an open transport can take in order to connect to further peers.
+func (t Transport) LateDescriptors(peers int) int { return briefDescriptors + t.peerDescriptors(peers) }
+
+// peerDescriptors counts twice, since both ends call at once, for the control connection and for each channel. One of
+// the two connections is then closed.
+func (t Transport) peerDescriptors(peers int) int {
 	if t.Way == "rma" {
 		return 2 * peers
 	}

@@ -32,6 +32,7 @@ type hello struct {
 type welcome struct {
 	hello
 	Crossed bool
+	NoRoom  string `json:",omitempty"` // why the call is refused
 }
 
 func (m *Mesh) hello() hello {
@@ -166,6 +167,9 @@ func (m *Mesh) dial(ctx context.Context, rank int) error {
 
 	var reply welcome
 	err = within(ctx, conn, func() error {
+		if err := m.checkRoom(rank); err != nil {
+			return err
+		}
 		if err := writeJSON(conn, topicHello, m.hello()); err != nil {
 			return err
 		}
@@ -174,6 +178,9 @@ func (m *Mesh) dial(ctx context.Context, rank int) error {
 		}
 		if err := Compare(m.Rank(), m.settings, rank, reply.Settings); err != nil {
 			return err
+		}
+		if reply.NoRoom != "" {
+			return Explain(errNoRoom, "%s", reply.NoRoom)
 		}
 		if reply.Crossed || reply.Rank != rank {
 			return errCrossed
@@ -225,7 +232,14 @@ func (m *Mesh) answer(conn net.Conn) error {
 		known := m.CheckRanks(caller.Rank) == nil && caller.Rank != m.Rank()
 		admitted = known && refusal == nil && m.admit(caller)
 		welcomed := admitted && !m.isStale(ctx, caller)
-		err := writeJSON(conn, topicWelcome, welcome{m.hello(), !welcomed})
+		reply := welcome{hello: m.hello()}
+		if welcomed {
+			if refusal = m.checkRoom(caller.Rank); refusal != nil {
+				welcomed, reply.NoRoom = false, refusal.Error()
+			}
+		}
+		reply.Crossed = !welcomed
+		err := writeJSON(conn, topicWelcome, reply)
 		if !welcomed {
 			err = errCrossed
 		}

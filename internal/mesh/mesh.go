@@ -256,4 +256,4 @@ func Compare(rank int, ours []link.Setting, peer int, theirs []link.Setting) err
 	return nil
 }
 
-func isRefusal(err error) bool { return errors.Is(err, ErrMismatch) }
+func isRefusal(err error) bool { return errors.Is(err, ErrMismatch) || errors.Is(err, errNoRoom) }

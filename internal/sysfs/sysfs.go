@@ -44,7 +44,7 @@ func (s Tree) resolve(name string) string {
 // Place is where a device sits in the machine.
 type Place struct {
 	route []string // the host bridge, then each PCI address down to the device's; may be empty
-	NUMA  int // or -1
+	NUMA  int      // or -1
 	CPUs  []int
 }
 

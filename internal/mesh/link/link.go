@@ -9,9 +9,10 @@ import (
 
 // Options are what a transport is told when it opens.
 type Options struct {
-	Rank   int
-	Peers  int          // that it starts with
-	Logger *slog.Logger // never nil
+	Rank     int
+	Peers    int          // that it starts with
+	MaxPeers int          // that it can ever have
+	Logger   *slog.Logger // never nil
 }
 
 // Setting is something that all ranks must agree on.
@@ -26,6 +27,10 @@ type Driver interface {
 	// Reachable picks, from a peer's published addresses, those that are worth dialling from here.
 	Reachable(addresses []string) []string
 	Dial(ctx context.Context, address string) (net.Conn, error)
+
+	// CheckRoom returns why this process could not connect to so many more peers at once, if it could not.
+	// Opening has made sure of the peers that it starts with.
+	CheckRoom(peers int) error
 
 	// WorkerAddress is what a peer needs for Connect.
 	WorkerAddress() []byte

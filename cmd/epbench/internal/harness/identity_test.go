@@ -46,6 +46,26 @@ func TestEachLauncherNumbersARank(t *testing.T) {
 	}
 }
 
+func TestTheLocalRankComesFromAnyLauncherThatNumbersTheProcessTheSame(t *testing.T) {
+	const srun = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=2(x2),3,1 "
+	for text, want := range map[string]Identity{
+		srun:                           {5, 8, 1, 3},
+		srun + "PMI_RANK=5 PMI_SIZE=8": {5, 8, 1, 3},
+		srun + "RANK=5 WORLD_SIZE=8":   {5, 8, 1, 3},
+		srun + "RANK=5 WORLD_SIZE=8 LOCAL_RANK=0":                                                        {5, 8, 0, 1},
+		srun + "RANK=5 WORLD_SIZE=16":                                                                    {5, 16, 5, 1},
+		srun + "RANK=4 WORLD_SIZE=8":                                                                     {4, 8, 4, 1},
+		"SLURM_NODEID=1 " + srun:                                                                         {5, 8, 1, 2},
+		"PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_RANK=2 PMI_LOCAL_SIZE=3":                                        {5, 8, 2, 3},
+		"MV2_COMM_WORLD_RANK=5 MV2_COMM_WORLD_SIZE=8 MV2_COMM_WORLD_LOCAL_RANK=2":                        {5, 8, 2, 1},
+		"RANK=5 WORLD_SIZE=8 OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=2": {5, 8, 2, 1},
+	} {
+		got, err := identify(environment(text))
+		assert.NoError(t, err, text)
+		assert.Equal(t, want, got, text)
+	}
+}
+
 func TestRanksGetCPUsOfTheirOwnOrNone(t *testing.T) {
 	mask := []int{2, 3, 6, 7, 9}
 	assert.Equal(t, []int{2, 3}, share(mask, 0, 2, 1))

@@ -4,7 +4,6 @@ import (
 	"encoding/hex"
 	"os"
 	"runtime"
-	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -19,8 +18,7 @@ import (
 // locality is the part of the host that a rank uses.
 type locality struct {
 	ordinal int
-	nic     string // an RDMA port, or empty
-	cpus    []int  // nil for any
+	cpus    []int // nil for any
 }
 
 // Topology returns this host's GPUs and NICs, with the ordinals that the CUDA driver gives if there is one.
@@ -58,16 +56,11 @@ func locate(s *Setup, localRank int) (locality, error) {
 		}
 		return locality{ordinal: localRank % count}, nil
 	}
-	host := Topology()
-	gpu, err := host.ForRank(localRank)
+	gpu, err := Topology().ForRank(localRank)
 	if err != nil {
 		return locality{}, err
 	}
-	near := locality{ordinal: gpu.CUDA, cpus: gpu.CPUs}
-	if slices.ContainsFunc(host.NICs, func(nic topology.NIC) bool { return nic.Name == gpu.NIC && nic.RDMA }) {
-		near.nic = gpu.NIC
-	}
-	return near, nil
+	return locality{ordinal: gpu.CUDA, cpus: gpu.CPUs}, nil
 }
 
 // share returns a rank's own part of cpus, or nil if there are too few to give each of its threads one.

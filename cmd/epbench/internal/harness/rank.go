@@ -63,7 +63,7 @@ func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, er
 	} else if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
 		return nil, err
 	}
-	transport := r.transport(near.nic)
+	transport := r.transport()
 	if setup.Device == Simulator {
 		transport = notingTransport{transport, &r.mappings}
 	}
@@ -78,18 +78,18 @@ func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, er
 	return r, nil
 }
 
-func (r *Rank) transport(nearestNIC string) channels.Transport {
+func (r *Rank) transport() channels.Transport {
 	s := &r.Setup
 	if s.Transport == InProcess {
 		return r.Network
 	}
 	way := map[string]ucx.Way{"auto": ucx.Auto, "shm": ucx.SHM, "tcp": ucx.TCP, "rma": ucx.RMA}[s.Transport]
 	transport := ucx.Transport{Way: way, Workers: s.Workers, Channels: s.Channels, Devices: s.NetDevices}
-	switch {
-	case s.Store == "":
+	if s.Store == "" {
 		transport.Devices = "lo"
-	case s.NetDevices == "" && os.Getenv("UCX_NET_DEVICES") == "" && way == ucx.RMA:
-		transport.Devices = nearestNIC
+	}
+	if s.Device == CUDA {
+		transport.GPU = r.Device.GPU.PCIAddress()
 	}
 	return transport
 }

@@ -1,0 +1,30 @@
+package mesh
+
+import (
+	"errors"
+	"slices"
+)
+
+// errNoRoom is for a rank whose limits allow it no further peer.
+var errNoRoom = errors.New("no room for a peer")
+
+// checkRoom refuses a rank that comes late, or comes again, if the driver has no room for it beside the others that
+// are connecting. It must come before either end opens a channel: UCX can abort when it has no socket for one.
+func (m *Mesh) checkRoom(rank int) error {
+	if slices.Contains(m.Members(), rank) && m.Peer(rank) == nil {
+		return nil
+	}
+	connecting := 1
+	m.mu.Lock()
+	for other, s := range m.slots {
+		if other != rank && (s.dialing || s.accepting) {
+			connecting++
+		}
+	}
+	m.mu.Unlock()
+	if err := m.driver.CheckRoom(connecting); err != nil {
+		m.Logger().Warn("refused a rank", "peer", rank, "error", err)
+		return Explain(errNoRoom, "rank %d has no room for rank %d: %v", m.Rank(), rank, err)
+	}
+	return nil
+}
