@@ -53,7 +53,7 @@ func (t Transport) shortages(need limits.Need) (systemV, posix error) {
 		systemV = limits.ReadSystemV().Check(need)
 	}
 	if usesPOSIX {
-		posix = limits.CheckPOSIX(need)
+		posix = limits.ReadPOSIX().Check(need)
 	}
 	return systemV, posix
 }
