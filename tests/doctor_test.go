@@ -104,6 +104,20 @@ func TestDoctorWarnsOfRanksThatShareACore(t *testing.T) {
 	assert.Regexp(t, `\nshm +1 +one host +\d`, text)
 }
 
+func TestDoctorFailsWithTooFewDescriptors(t *testing.T) {
+	t.Parallel()
+	report := start(t, "sh", append([]string{"-c", `ulimit -n 48 && exec "$@"`, "sh", epbench(t)}, args(doctorOnCPU+" --channels 8"+small)...)).diagnosis(1)
+	assert.Contains(t, report.finds(t, "descriptors", "failure", "the limit is 48").Remedy, "ulimit -n")
+	report.finds(t, "connection", "failure", "descriptors")
+}
+
+func TestDoctorFailsOnEveryRankIfAWayThatIsDemandedCannotBeHad(t *testing.T) {
+	t.Parallel()
+	ranks := startDoctors(t, epbench(t), doctorOnCPU+" --ways shm"+small, "", "UCX_TLS=tcp")
+	ranks[0].diagnosis(1).finds(t, "ways", "failure", "tcp, which is not in --ways")
+	ranks[1].fails(1, "1 check failed: ways")
+}
+
 func TestDoctorReportsForAllRanksOnRankZero(t *testing.T) {
 	t.Parallel()
 	ranks := startDoctors(t, epbench(t), doctorOnCPU+small, "", "", "UCX_TLS=tcp")

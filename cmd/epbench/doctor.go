@@ -55,6 +55,7 @@ func defineDoctor(flags *pflag.FlagSet) action {
 		if spec.Group, err = ep.SizeOf(w.Config(), setup.Ranks); err != nil {
 			return usage.Mark(err)
 		}
+		spec.Ways = w.Config().Ways
 
 		onProgress, finish := progressBar(setup)
 		report, err := doctor.Run(ctx, setup, spec, onProgress)

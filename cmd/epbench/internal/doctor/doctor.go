@@ -25,6 +25,8 @@ const longest = 24 * time.Hour
 type Spec struct {
 	// Group is the size of the group that the limits on memory must have room for.
 	Group ep.Size
+	// Ways lists the ways that a pair may have. By default any will do.
+	Ways []string
 	// Duration is the time after which no further round of pairs starts.
 	Duration time.Duration
 	// NoDevice is why the setup's device cannot be had, or nil. With it no rank is started.
@@ -69,7 +71,7 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness
 		return nil, usage.Errorf("--duration is %v but must be positive, and at most %v", spec.Duration, longest)
 	}
 	// A driver whose device has failed can hold a call for ever.
-	ours, err := within(max(setup.Timeout, time.Minute), "asking UCX and the GPUs' driver", func() (Facts, error) { return gather(setup, spec.Group), nil })
+	ours, err := within(max(setup.Timeout, time.Minute), "asking UCX and the GPUs' driver", func() (Facts, error) { return gather(setup, spec), nil })
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package doctor
 import (
 	"cmp"
 	"os"
+	"path"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -14,6 +15,8 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/topology"
 	"github.com/epmesh/epmesh/ep"
 	"github.com/epmesh/epmesh/internal/device"
+	"github.com/epmesh/epmesh/internal/limits"
+	"github.com/epmesh/epmesh/internal/sysfs"
 	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
@@ -27,8 +30,7 @@ type Facts struct {
 
 	Locked      *lockedMemory
 	Descriptors *descriptors
-	DevShm      *fileSystem
-	SystemV     *systemV
+	Shared      sharedMemory
 	CPUs        []int // the affinity mask, before epbench binds the rank
 	Quotas      []quota
 
@@ -46,6 +48,7 @@ type plan struct {
 	NetDevices                 string
 	Workers, Channels, Threads int
 	Group                      ep.Size
+	Ways                       []string
 }
 
 // onGPU is true on the simulator too.
@@ -57,9 +60,19 @@ func (p plan) mayPut() bool { return p.Transport == "auto" || p.Transport == "rm
 
 type descriptors struct{ Limit, Open int }
 
-type fileSystem struct {
-	ID   uint64 // the same for the processes of a machine that share it
-	Free int
+// sharedMemory has the room of each kind, and what tells which ranks of a machine share it.
+type sharedMemory struct {
+	SystemV      limits.SystemV
+	Ample        bool // whether its limits are such that the transport leaves POSIX out
+	IPCNamespace string
+	POSIX        limits.POSIX
+	FileSystem   uint64
+}
+
+// port is one port of an RDMA NIC.
+type port struct {
+	Name   string // as UCX names it
+	Active bool
 }
 
 type gpu struct {
@@ -75,14 +88,14 @@ type gpu struct {
 }
 
 // gather is the one place that looks at the host.
-func gather(setup harness.Setup, group ep.Size) Facts {
+func gather(setup harness.Setup, spec Spec) Facts {
 	sys := kernelFiles{os.DirFS("/")}
 	f := Facts{
 		Rank: setup.Identity.Rank, CPUs: topology.Local().CPUs, Variables: variables(os.Environ()),
-		SystemV: sys.systemV(os.Getpagesize()), Quotas: sys.quotas(), Ports: sys.ports(), GPU: gatherGPU(sys),
+		Shared: gatherShared(sys), Quotas: sys.quotas(), GPU: gatherGPU(sys),
 		Plan: plan{
 			Ranks: setup.Ranks, LocalRanks: setup.LocalRanks(), Device: setup.Device, Window: setup.Window, Transport: setup.Transport,
-			NetDevices: setup.NetDevices, Workers: setup.Workers, Channels: setup.Channels, Threads: setup.Threads, Group: group,
+			NetDevices: setup.NetDevices, Workers: setup.Workers, Channels: setup.Channels, Threads: setup.Threads, Group: spec.Group, Ways: spec.Ways,
 		},
 	}
 	f.Host, _ = os.Hostname()
@@ -93,17 +106,13 @@ func gather(setup harness.Setup, group ep.Size) Facts {
 	if limit, ok := softLimit(unix.RLIMIT_MEMLOCK); ok {
 		f.Locked = &lockedMemory{Limit: limit, Exempt: sys.mayLockAll()}
 	}
-	if limit, ok := softLimit(unix.RLIMIT_NOFILE); ok {
-		f.Descriptors = &descriptors{Limit: limit, Open: len(sys.list("proc/self/fd"))}
+	open, err := os.ReadDir("/proc/self/fd")
+	if limit, ok := softLimit(unix.RLIMIT_NOFILE); ok && err == nil {
+		f.Descriptors = &descriptors{Limit: limit, Open: len(open)}
 	}
-	var space unix.Statfs_t
-	if unix.Statfs("/dev/shm", &space) == nil {
-		f.DevShm = &fileSystem{ID: sys.identify("dev/shm")[0], Free: int(space.Bavail) * int(space.Bsize)}
-		if space.Blocks == 0 { // tmpfs without a size
-			f.DevShm.Free = unlimited
-		}
+	for _, nic := range sysfs.Local().RDMAPorts() {
+		f.Ports = append(f.Ports, port{nic.Name, nic.Up})
 	}
-	var err error
 	if f.UCX, err = ucx.Describe(); err != nil {
 		f.UCXError = err.Error()
 	}
@@ -125,6 +134,13 @@ func variables(environment []string) map[string]string {
 		}
 	}
 	return found
+}
+
+func gatherShared(sys kernelFiles) sharedMemory {
+	s := sharedMemory{SystemV: limits.ReadSystemV(), POSIX: limits.ReadPOSIX()}
+	s.Ample, s.FileSystem = s.SystemV.Ample(), sys.identify(path.Clean("./" + s.POSIX.Dir))[0]
+	s.IPCNamespace, _ = os.Readlink("/proc/self/ns/ipc")
+	return s
 }
 
 func gatherGPU(sys kernelFiles) gpu {

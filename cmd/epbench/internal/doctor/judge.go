@@ -23,6 +23,8 @@ var checks = []struct {
 	{"connection", checkConnection},
 	{"locked-memory", eachRank(checkLockedMemory)},
 	{"system-v", eachRank(checkSystemV)},
+	{"dev-shm", eachRank(checkDevShm)},
+	{"descriptors", eachRank(checkDescriptors)},
 	{"cores", eachRank(checkCores)},
 	{"gpus", eachRank(checkGPUs)},
 	{"rdma", eachRank(checkRDMA)},

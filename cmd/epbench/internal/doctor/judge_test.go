@@ -9,6 +9,7 @@ import (
 
 	"github.com/epmesh/epmesh/channels/ucx"
 	"github.com/epmesh/epmesh/ep"
+	"github.com/epmesh/epmesh/internal/limits"
 )
 
 const mib = 1 << 20
@@ -24,10 +25,14 @@ func healthy() *evidence {
 				Ranks: 6, LocalRanks: 3, Device: "cuda", Window: "auto", Transport: "auto", Workers: 1, Channels: 1, Threads: 1,
 				Group: ep.Size{Window: 100 * mib, Inbox: 10 * mib},
 			},
-			Locked: &lockedMemory{Limit: unlimited}, Descriptors: &descriptors{Limit: 1024, Open: 8}, DevShm: &fileSystem{Free: 1024 * mib},
-			SystemV: &systemV{SegmentBytes: unlimited, FreeBytes: unlimited, FreeSegments: 4096}, CPUs: []int{0, 1, 2, 3, 4, 5},
+			Locked: &lockedMemory{Limit: unlimited}, Descriptors: &descriptors{Limit: 1024, Open: 8},
+			Shared: sharedMemory{
+				SystemV: limits.SystemV{Limit: limits.Need{Segments: 4096, Largest: unlimited, Bytes: unlimited}}, Ample: true,
+				POSIX: limits.POSIX{Dir: "/dev/shm", Size: 64 * mib, Free: 64 * mib},
+			},
+			CPUs:      []int{0, 1, 2, 3, 4, 5},
 			Ports:     []port{{"mlx5_0:1", true}},
-			UCX:       ucx.Info{Version: "1.19.0", CUDA: true, Transports: []string{"rc_mlx5/mlx5_0:1", "sysv/memory", "tcp/eth0"}},
+			UCX:       ucx.Info{Version: "1.19.0", CUDA: true, Transports: []string{"rc_mlx5/mlx5_0:1", "sysv/memory", "posix/memory", "tcp/eth0"}},
 			Variables: map[string]string{moduleLoading: "EAGER"},
 			GPU: gpu{
 				UUID: fmt.Sprint(host, "/", rank%3), Visible: []string{host + "/0", host + "/1", host + "/2"}, CUDA: 12080, Cards: 3, Driver: "570.1", PeerMemory: true,
@@ -87,6 +92,24 @@ func withoutPeerMemory(f *Facts)          { f.GPU.PeerMemory = false }
 func cpus(list ...int) func(*Facts)       { return func(f *Facts) { f.CPUs = list } }
 func transport(name string) change        { return onAll(func(f *Facts) { f.Plan.Transport = name }) }
 
+func demand(ways ...string) change     { return onAll(func(f *Facts) { f.Plan.Ways = ways }) }
+func withoutSystemV(f *Facts)          { f.UCX.Transports = []string{"posix/memory", "tcp/eth0"} }
+func devShm(free int) func(*Facts)     { return func(f *Facts) { f.Shared.POSIX.Free = free } }
+func openFiles(limit int) func(*Facts) { return func(f *Facts) { f.Descriptors.Limit = limit } }
+
+func systemV(segments, largest, bytes int) func(*Facts) {
+	return func(f *Facts) {
+		f.Shared.SystemV.Limit, f.Shared.Ample = limits.Need{Segments: segments, Largest: largest, Bytes: bytes}, false
+	}
+}
+
+func secondPort(f *Facts) {
+	f.Ports, f.UCX.Transports = append(f.Ports, port{"mlx5_1:1", true}), append(f.UCX.Transports, "rc_mlx5/mlx5_1:1")
+}
+
+// descriptorsNeeded is what a healthy rank takes, with those that it has open.
+var descriptorsNeeded = 8 + limits.Transport{Way: "auto", Workers: 1, Channels: 1, Interfaces: 1, RDMAPorts: 1}.Descriptors(5)
+
 func inQuota(group uint64, cores float64) func(*Facts) {
 	return func(f *Facts) { f.Quotas = append(f.Quotas, quota{[2]uint64{1, group}, cores}) }
 }
@@ -136,12 +159,31 @@ var verdicts = map[string]map[string]verdict{
 		"a limit that is not known ": after(onOne(func(f *Facts) { f.Locked = nil })).is(Unchecked, "cannot be read", 4),
 	},
 	"system-v": {
-		"a small segment":           after(onOne(func(f *Facts) { f.SystemV.SegmentBytes = 100*mib - 1 })).is(Warning, "a window has 100 MiB", 4),
-		"too little for the host":   after(onOne(func(f *Facts) { f.SystemV.FreeBytes = 389 * mib })).is(Warning, "390 MiB of 3 ranks", 4),
-		"a namespace of its own":    after(onOne(func(f *Facts) { f.SystemV.FreeBytes, f.SystemV.Namespace = 389*mib, "own" })).is(OK, ""),
-		"too few segments":          after(onOne(func(f *Facts) { f.SystemV.FreeSegments = 3 })).is(Warning, "shmmni", 4),
-		"tcp needs none":            after(transport("tcp"), onAll(func(f *Facts) { f.SystemV = &systemV{} })).is(OK, "shares no memory"),
-		"limits that are not known": after(onOne(func(f *Facts) { f.SystemV = nil })).is(Unchecked, "cannot be read", 4),
+		"no room for a window":          after(onOne(systemV(4096, 100*mib-1, unlimited))).is(Warning, "segment of 100 MiB", 4),
+		"no room for the host's groups": after(onOne(systemV(4096, unlimited, 400*mib))).is(Warning, "shmall", 4),
+		"a namespace of its own":        after(onOne(systemV(4096, unlimited, 400*mib)), onOne(func(f *Facts) { f.Shared.IPCNamespace = "own" })).is(OK, ""),
+		"no room for the queues":        after(onOne(func(f *Facts) { f.Shared.SystemV.Used.Segments = 4090 })).is(Failure, "shmmni", 4),
+		"tcp needs none":                after(transport("tcp"), onAll(systemV(0, 0, 0))).is(OK, "does not use"),
+		"UCX_TLS leaves it out":         after(onAll(withoutSystemV), onAll(systemV(0, 0, 0))).is(OK, "does not use"),
+		"limits that are not known":     after(onOne(func(f *Facts) { f.Shared.SystemV.Unread = true })).is(Unchecked, "cannot be read", 4),
+	},
+	"dev-shm": {
+		"System V has all":            after(onAll(devShm(0))).is(OK, "does not use"),
+		"room for the queues":         after(onAll(systemV(1000, unlimited, unlimited))).is(OK, "/dev/shm has room"),
+		"no room for the queues":      after(onOne(systemV(1000, unlimited, unlimited)), onOne(devShm(16*mib))).is(Failure, "16 MiB free", 4),
+		"a file system of its own":    after(onOne(systemV(1000, unlimited, unlimited)), onOne(devShm(16*mib)), onOne(func(f *Facts) { f.Shared.FileSystem = 9 })).is(OK, ""),
+		"windows that System V lacks": after(onOne(systemV(4096, 32*mib, unlimited))).is(Warning, "windows", 4),
+		"UCX_TLS has no other":        after(onOne(withoutSystemV)).is(Warning, "windows", 4),
+		"shm cannot do without":       after(onOne(withoutSystemV), transport("shm")).is(Failure, "windows", 4),
+		"UCX does not start":          after(onOne(func(f *Facts) { f.UCXError = "no" })).is(Unchecked, "did not start", 4),
+	},
+	"descriptors": {
+		"one short":                 after(onOne(openFiles(descriptorsNeeded-1))).is(Failure, fmt.Sprint("5 peers may take ", descriptorsNeeded), 4),
+		"just enough":               after(onAll(openFiles(descriptorsNeeded))).is(OK, ""),
+		"a GPU takes one port":      after(onAll(openFiles(descriptorsNeeded)), onAll(secondPort)).is(OK, ""),
+		"a CPU takes every port":    after(onAll(openFiles(descriptorsNeeded)), onAll(secondPort), onOne(onCPU)).is(Failure, "", 4),
+		"fewer devices need fewer":  after(onAll(openFiles(descriptorsNeeded-1)), onAll(func(f *Facts) { f.Plan.NetDevices = "eth0" })).is(OK, ""),
+		"a limit that is not known": after(onOne(func(f *Facts) { f.Descriptors = nil })).is(Unchecked, "cannot be read", 4),
 	},
 	"cores": {
 		"no core for the proxy":      after(onOne(cpus(9))).is(Warning, "2 busy threads of 1 rank are confined to 1 core", 4),
@@ -190,7 +232,7 @@ var verdicts = map[string]map[string]verdict{
 		"UCX does not start":     after(onOne(func(f *Facts) { f.UCXError = "no such device" })).is(Failure, "no such device", 4),
 		"no shared memory":       after(onOne(set("UCX_TLS", "tcp")), onOne(func(f *Facts) { f.UCX.Transports = []string{"tcp/eth0"} })).is(Warning, "UCX_TLS=tcp", 4),
 		"tcp needs none":         after(transport("tcp"), onAll(func(f *Facts) { f.UCX.Transports = []string{"tcp/eth0"} })).is(OK, ""),
-		"a device without port":  after(onOne(set("UCX_NET_DEVICES", "eth0,mlx5_0"))).is(Warning, `"mlx5_0"`, 4),
+		"an unknown device":      after(onOne(set("UCX_NET_DEVICES", "eth0,mlx5_0,mlx5_1:1"))).is(Warning, `"mlx5_1:1"`, 4),
 		"a mistyped flag":        after(onOne(func(f *Facts) { f.Plan.NetDevices = "eht0" })).is(Warning, `"eht0"`, 4),
 		"devices that are there": after(onAll(set("UCX_NET_DEVICES", "eth0,mlx5_0:1"))).is(OK, ""),
 		"harmful at any value":   after(onOne(set("UCX_ALLOC_PRIO", "heap"))).is(Warning, "UCX_ALLOC_PRIO is heap", 4),
@@ -207,6 +249,8 @@ var verdicts = map[string]map[string]verdict{
 	},
 	"ways": {
 		"sent within a host":       after(way("tcp-staged", 3, 4)).is(Warning, "tcp-staged within a host: the import failed", 3),
+		"not among those demanded": after(way("rma-staged", 0, 4), demand("device", "rma-direct")).is(Failure, "rma-staged, which is not in --ways", 0),
+		"among those demanded":     after(demand("device", "rma-direct")).is(OK, ""),
 		"sent because of a flag":   after(way("tcp-staged", 3, 4), transport("tcp")).is(OK, ""),
 		"staged between GPUs":      after(way("shm-staged", 3, 4)).is(Warning, "between the GPUs of a host", 3),
 		"staged for a CPU":         after(way("shm-staged", 3, 4), onOne(onCPU)).is(OK, ""),

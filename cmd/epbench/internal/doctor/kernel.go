@@ -6,7 +6,6 @@ import (
 	"math"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -23,11 +22,6 @@ type kernelFiles struct{ fs.FS }
 func (k kernelFiles) text(elements ...string) string {
 	data, _ := fs.ReadFile(k.FS, path.Join(elements...))
 	return strings.TrimSpace(string(data))
-}
-
-func (k kernelFiles) list(pattern string) []string {
-	names, _ := fs.Glob(k.FS, pattern+"/*")
-	return names
 }
 
 // identify returns a file's device and inode, which do not depend on the namespace that it is seen from.
@@ -52,33 +46,6 @@ func (k kernelFiles) mayLockAll() bool {
 	_, _ = fmt.Sscanf(rest, "%x", &effective)            // it stays 0 if it cannot be read
 	users := strings.Fields(k.text("proc/self/uid_map")) // absent from a kernel without user namespaces
 	return effective&(1<<unix.CAP_IPC_LOCK) != 0 && (len(users) == 0 || slices.Equal(users, []string{"0", "0", "4294967295"}))
-}
-
-// systemV is the limits on shared segments in the process's IPC namespace, less what is in use.
-type systemV struct {
-	Namespace                             string
-	SegmentBytes, FreeBytes, FreeSegments int
-}
-
-func (k kernelFiles) systemV(pageBytes int) *systemV {
-	var limits [3]int
-	for i, name := range []string{"shmmax", "shmall", "shmmni"} {
-		limit, err := strconv.ParseUint(k.text("proc/sys/kernel", name), 10, 64)
-		if err != nil {
-			return nil
-		}
-		limits[i] = int(min(limit, unlimited))
-	}
-	s := &systemV{SegmentBytes: limits[0], FreeBytes: min(limits[1], unlimited/pageBytes) * pageBytes, FreeSegments: limits[2]}
-	s.Namespace, _ = fs.ReadLink(k.FS, "proc/self/ns/ipc")
-	for line := range strings.Lines(k.text("proc/sysvipc/shm")) {
-		var key, id, permissions string
-		var bytes int
-		if _, notSegment := fmt.Sscan(line, &key, &id, &permissions, &bytes); notSegment == nil {
-			s.FreeBytes, s.FreeSegments = max(0, s.FreeBytes-bytes), max(0, s.FreeSegments-1)
-		}
-	}
-	return s
 }
 
 // quota is the CPU time that all processes under one control group may take.
@@ -107,20 +74,6 @@ func (k kernelFiles) quotas() (found []quota) {
 				found = append(found, quota{k.identify(dir), allowed / period})
 			}
 		}
-	}
-	return found
-}
-
-// port is one port of an RDMA NIC.
-type port struct {
-	Name   string // as UCX names it
-	Active bool
-}
-
-func (k kernelFiles) ports() (found []port) {
-	for _, dir := range k.list("sys/class/infiniband/*/ports") {
-		name := path.Base(path.Dir(path.Dir(dir))) + ":" + path.Base(dir)
-		found = append(found, port{name, strings.HasSuffix(k.text(dir, "state"), ": ACTIVE")})
 	}
 	return found
 }

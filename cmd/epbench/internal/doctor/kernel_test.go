@@ -32,17 +32,6 @@ func TestTheCapabilityToLockCountsOnlyInTheFirstUserNamespace(t *testing.T) {
 	}
 }
 
-func TestSystemVLimitsAreLessWhatIsInUse(t *testing.T) {
-	files := map[string]string{
-		"proc/sys/kernel/shmmax": "18446744073692774399", "proc/sys/kernel/shmall": "10", "proc/sys/kernel/shmmni": "4096",
-		"proc/sysvipc/shm": "key shmid perms size cpid\n0 7 1660 8192 5\n-12 8 660 4096 5",
-	}
-	assert.Equal(t, &systemV{SegmentBytes: unlimited, FreeBytes: 7 * 4096, FreeSegments: 4094}, kernelWith(t, files).systemV(4096))
-	files["proc/sys/kernel/shmall"] = "18446744073692774399"
-	assert.Greater(t, kernelWith(t, files).systemV(4096).FreeBytes, 1<<62)
-	assert.Nil(t, kernelWith(t, nil).systemV(4096))
-}
-
 func TestQuotasAreFoundAtEveryLevelOfEitherHierarchy(t *testing.T) {
 	found := kernelWith(t, map[string]string{
 		"proc/self/cgroup": "0::/job/step/task", "sys/fs/cgroup/job/step/task/cpu.max": "50000 100000",
@@ -61,13 +50,6 @@ func TestQuotasAreFoundAtEveryLevelOfEitherHierarchy(t *testing.T) {
 	assert.Equal(t, 1.5, found[0].Cores)
 	files["sys/fs/cgroup/cpu/cpu.cfs_quota_us"] = "-1"
 	assert.Empty(t, kernelWith(t, files).quotas())
-}
-
-func TestPortsThatAreDownAreListed(t *testing.T) {
-	assert.Equal(t, []port{{"mlx5_0:1", true}, {"mlx5_0:2", false}, {"mlx5_1:1", false}}, kernelWith(t, map[string]string{
-		"sys/class/infiniband/mlx5_0/ports/1/state": "4: ACTIVE", "sys/class/infiniband/mlx5_0/ports/2/state": "1: DOWN",
-		"sys/class/infiniband/mlx5_1/ports/1/state": "2: INIT",
-	}).ports())
 }
 
 func TestGPUDirectIsReadFromTheModulesAndTheKernel(t *testing.T) {

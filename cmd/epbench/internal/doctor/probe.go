@@ -15,7 +15,6 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/mesh"
 )
 
 const (
@@ -139,7 +138,7 @@ func (p *probe) measure(ctx context.Context, group *ep.Group, h *half) error {
 	}
 	for _, peer := range counters.Peers {
 		if peer.Rank == h.Peer {
-			h.Way, h.Reason = peer.Way, (*mesh.Mesh)(p.rank.Mesh).Peer(h.Peer).Link.Reason()
+			h.Way, h.Reason = peer.Way, peer.Reason
 		}
 	}
 	h.Verified = bytes.Equal(back, p.sent)

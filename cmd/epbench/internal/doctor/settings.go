@@ -22,6 +22,24 @@ var harmful = []struct {
 	{"UCX_LOG_LEVEL", []string{"trace", "req", "data", "async", "func", "poll"}, "a UCX that was built with tracing then logs on the path of every step"},
 }
 
+// networkDevices returns the interfaces and the RDMA ports on which UCX has a transport.
+func (f *Facts) networkDevices() (devices []string) {
+	for _, name := range f.UCX.Transports {
+		if lane, device, _ := strings.Cut(name, "/"); lane == "tcp" || strings.Contains(device, ":") {
+			devices = append(devices, device)
+		}
+	}
+	return distinct(devices)
+}
+
+// isList reports whether a choice of network devices names those to use, rather than all or those to leave out.
+func isList(choice string) bool {
+	return choice != "" && !strings.HasPrefix(choice, "^") && !slices.Contains(strings.Split(choice, ","), "all")
+}
+
+// isNamed also takes an RDMA device's name for all its ports.
+func isNamed(device, name string) bool { return device == name || strings.HasPrefix(device, name+":") }
+
 func checkUCXSettings(_ *evidence, f *Facts) (found findings) {
 	if f.UCXError != "" {
 		return failure("correct or unset the UCX_ variables; ucx_info -d lists the transports and devices", "%s", f.UCXError)
@@ -30,12 +48,12 @@ func checkUCXSettings(_ *evidence, f *Facts) (found findings) {
 		found = found.add(Warning, "unset UCX_TLS, or add sysv and posix to it",
 			"UCX has no shared-memory transport with UCX_TLS=%s, so ranks on one host cannot map each other's host memory", f.Variables["UCX_TLS"])
 	}
-	devices := cmp.Or(f.Plan.NetDevices, f.Variables["UCX_NET_DEVICES"], "all")
+	devices := cmp.Or(f.Plan.NetDevices, f.Variables["UCX_NET_DEVICES"])
 	// UCX lists only the devices that its variable names, so it cannot vouch for a flag that overrides that.
-	if listed := f.Plan.NetDevices == "" || f.Variables["UCX_NET_DEVICES"] == ""; listed && devices != "all" && !strings.HasPrefix(devices, "^") {
+	if listed := f.Plan.NetDevices == "" || f.Variables["UCX_NET_DEVICES"] == ""; listed && isList(devices) {
 		for name := range strings.SplitSeq(devices, ",") {
-			if !slices.ContainsFunc(f.UCX.Transports, func(t string) bool { return strings.HasSuffix(t, "/"+name) }) {
-				found = found.add(Warning, "correct --net-devices or UCX_NET_DEVICES; epbench info lists the devices, and an RDMA one needs its port, as in mlx5_0:1",
+			if !slices.ContainsFunc(f.networkDevices(), func(device string) bool { return isNamed(device, name) }) {
+				found = found.add(Warning, "correct --net-devices or UCX_NET_DEVICES; epbench info lists the devices",
 					"UCX has no transport on the network device %q", name)
 			}
 		}

@@ -29,8 +29,13 @@ func checkWays(e *evidence) findings {
 	for _, p := range e.Pairs {
 		for side, rank := range p.Ranks {
 			from, to := &e.Ranks[rank], &e.Ranks[p.Ranks[1-side]]
-			if where, remedy := betterWay(p.Ways[side], from, to); remedy != "" {
-				found = found.add(Warning, remedy, "rows take %s %s: %s", p.Ways[side], where, p.Reasons[side]).about(rank)
+			way, reason := p.Ways[side], p.Reasons[side]
+			switch where, remedy := betterWay(way, from, to); {
+			case len(from.Plan.Ways) > 0 && !slices.Contains(from.Plan.Ways, way):
+				found = found.add(Failure, cmp.Or(remedy, "add it to --ways, or change --transport or --window"),
+					"rows take %s, which is not in --ways: %s", way, reason).about(rank)
+			case remedy != "":
+				found = found.add(Warning, remedy, "rows take %s %s: %s", way, where, reason).about(rank)
 			}
 		}
 	}
