@@ -75,7 +75,7 @@ ucs_status_t epm_open_channel(epm_worker *worker, const void *address, epm_chann
   };
   channel->worker = worker;
   channel->socket = -1;
-  return ucp_ep_create(worker->handle, &params, &channel->ep);
+  return epm_create_endpoint(worker->handle, &params, &channel->ep);
 }
 
 // Progresses the worker until a request is done, or for two seconds, and frees it.
@@ -85,7 +85,7 @@ static int finish(epm_worker *worker, void *request) {
   clock_gettime(CLOCK_MONOTONIC, &start);
   int done;
   do {
-    ucp_worker_progress(worker->handle);
+    epm_progress(worker->handle);
     done = ucp_request_check_status(request) != UCS_INPROGRESS;
     clock_gettime(CLOCK_MONOTONIC, &now);
   } while (!done && now.tv_sec - start.tv_sec <= 2);
@@ -97,7 +97,7 @@ static int finish(epm_worker *worker, void *request) {
 int epm_close_channel(epm_channel *channel) {
   if (epm_break_if_stuck(channel)) {
     for (int round = 0; round < 10000 && channel->failure == UCS_OK; round++)
-      ucp_worker_progress(channel->worker->handle);
+      epm_progress(channel->worker->handle);
   }
   const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
@@ -108,7 +108,7 @@ int epm_close_channel(epm_channel *channel) {
 ucs_status_t epm_unpack_key(epm_worker *worker, const void *address, const void *packed, ucp_rkey_h *key) {
   const ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = address};
   ucp_ep_h ep;
-  ucs_status_t status = ucp_ep_create(worker->handle, &params, &ep);
+  ucs_status_t status = epm_create_endpoint(worker->handle, &params, &ep);
   if (status != UCS_OK) return status;
   status = ucp_ep_rkey_unpack(ep, packed, key);
   const ucp_request_param_t nothing = {0};

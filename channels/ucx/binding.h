@@ -84,6 +84,11 @@ int epm_close_channel(epm_channel *channel);
 // Unpacks a key through an endpoint that sends nothing, and is closed again at once.
 ucs_status_t epm_unpack_key(epm_worker *worker, const void *address, const void *packed, ucp_rkey_h *key);
 
+// Makes the next four work, and returns whether it could. Call it once.
+int epm_watch_sockets(void);
+// These are ucp_ep_create and ucp_worker_progress, but survive a peer that dies while it is greeted.
+ucs_status_t epm_create_endpoint(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *ep);
+unsigned epm_progress(ucp_worker_h worker);
 // Until it is called with NULL, what this thread sends on a socket is the channel's.
 void epm_note_socket(epm_channel *channel);
 // Breaks the channel's socket if it takes no more, and returns whether it did.

@@ -49,6 +49,7 @@ type workerAddress struct {
 }
 
 func openDriver(config Transport, options link.Options) (*driver, error) {
+	watchSockets(options.Logger)
 	logger.Store(options.Logger)
 	context, err := openContext(config.ucxConfig())
 	if err != nil {

@@ -146,7 +146,7 @@ func (w *worker) progress() bool {
 	if w.closed {
 		return false
 	}
-	moved := C.ucp_worker_progress(w.c.handle) != 0
+	moved := C.epm_progress(w.c.handle) != 0
 	if w.failures != w.c.failures {
 		w.failures = w.c.failures
 		for _, ch := range w.channels {
