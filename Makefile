@@ -11,7 +11,9 @@ C_SOURCES = $(shell git ls-files '*.c' '*.h' '*.cu' '*.cuh')
 PYTHON_SOURCES = $(shell git ls-files '*.py') $(shell git grep -l '^.!/usr/bin/env python3')
 SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
-.PHONY: build run test lint kernels check-kernels check-api bench gpu-check soak clean ucx bin/epbench bin/epbench-sim
+PREFIX ?= /usr/local
+
+.PHONY: install wheel build run test lint kernels check-kernels check-api bench gpu-check soak clean ucx bin/epbench bin/epbench-sim
 
 build: bin/epbench
 
@@ -23,6 +25,16 @@ bin/epbench: ucx
 
 bin/epbench-sim: ucx
 	go build -tags cudasim -o $@ ./cmd/epbench
+
+install: ucx
+	scripts/libepmesh "$(DESTDIR)$(PREFIX)/lib"
+	cd "$(DESTDIR)$(PREFIX)/lib" && mv libepmesh.so libepmesh.so.1 && ln -s libepmesh.so.1 libepmesh.so && mkdir -p pkgconfig
+	install -D -m 644 capi/include/epmesh.h "$(DESTDIR)$(PREFIX)/include/epmesh.h"
+	sed -e "s|@PREFIX@|$$(realpath -ms "$(PREFIX)")|" -e "s|@VERSION@|$$(sed -n 's/^#define EPMESH_VERSION //p' capi/include/epmesh.h)|" \
+		capi/epmesh.pc.in >"$(DESTDIR)$(PREFIX)/lib/pkgconfig/epmesh.pc"
+
+wheel: ucx
+	scripts/wheel dist
 
 run: bin/epbench
 	bin/epbench run $(FLAGS)

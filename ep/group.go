@@ -33,7 +33,8 @@ type Group struct {
 
 	dispatch dispatch.Operation
 	combine  combine.Operation
-	kept     bool // it has closed, and its memory stays for a step that is still open
+	kept     bool // it has closed, and its memory stays for a step that is still open, or for a hold
+	holds    int
 
 	placements []*Placement // under life
 }
@@ -152,20 +153,25 @@ func (g *Group) Close() error {
 
 // showsTensors reports whether the caller may be using a step's tensors.
 func (g *Group) showsTensors() bool {
-	return slices.ContainsFunc(g.areas, func(a area) bool { return a.stage >= received || a.shown })
+	return g.holds > 0 || slices.ContainsFunc(g.areas, func(a area) bool { return a.stage >= received || a.shown })
 }
 
 // endClosed ends a step of a closed group, and frees the memory after the last.
 func (g *Group) endClosed(a *area) error {
 	a.end()
-	if !g.kept || g.showsTensors() {
-		return errClosed
-	}
-	g.kept = false
-	if err := g.inner.Free(); err != nil {
-		return errors.Join(errClosed, wrap(err))
+	if err := g.freeIfUnused(); err != nil {
+		return errors.Join(errClosed, err)
 	}
 	return errClosed
+}
+
+// freeIfUnused frees the memory that a closed group has kept, once nothing needs it.
+func (g *Group) freeIfUnused() error {
+	if !g.kept || g.showsTensors() {
+		return nil
+	}
+	g.kept = false
+	return wrap(g.inner.Free())
 }
 
 var errClosed = wrap(exchange.ErrClosed)

@@ -1,13 +1,21 @@
 // Loading the driver, devices, contexts and kernels.
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "scope.h"
 
+// Opens the shared library that this code is in, or else the program.
+static void* open_self(void) {
+  Dl_info self;
+  void* library = dladdr((void*)open_self, &self) ? dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+  return library != NULL ? library : dlopen(NULL, RTLD_NOW);
+}
+
 ep_library ep_load(const char* path) {
   ep_library out = {0};
-  void* library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  void* library = path != NULL ? dlopen(path, RTLD_NOW | RTLD_LOCAL) : open_self();
   if (library == NULL) {
     snprintf(out.reason, sizeof out.reason, "%s", dlerror());
     return out;
