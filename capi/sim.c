@@ -1,7 +1,7 @@
 // clang-format off
 //go:build cudasim
-// clang-format on
 
+// clang-format on
 // The functions of epmesh_sim.h, each of which passes its arguments to Go.
 #include "_cgo_export.h"
 #include "epmesh_sim.h"
