@@ -1,0 +1,194 @@
+"""Loading libepmesh.so, and what all calls to it share: errors, waits, callbacks and handles."""
+
+import _thread
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from . import _abi
+from ._errors import BadInputError, ClosedError, Error, OutOfOrderError, PartialError
+
+_OUT_OF_ORDER = _abi.STATUSES.index("out_of_order")
+_EXCEPTIONS: dict[str, type[Error]] = {
+    "bad_input": BadInputError,
+    "out_of_order": OutOfOrderError,
+    "closed": ClosedError,
+    "partial": PartialError,
+}
+
+
+class _Library:
+    """The calls, without their prefix. The first loads it, since that starts threads, which a fork would lose."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        call = getattr(_load(), f"epmesh_{name}")
+        if name == "last_error":
+            call.restype = ctypes.POINTER(_abi.Error)
+        elif name == "free":
+            call.argtypes, call.restype = [ctypes.c_void_p], None
+        else:
+            call.argtypes = [_abi.PARAMETERS[letter] for letter in _abi.CALLS[name]]
+        setattr(self, name, call)
+        return call
+
+
+lib = _Library()
+
+
+@functools.cache
+def _load() -> ctypes.CDLL:
+    path = os.environ.get("EPMESH_LIBRARY") or str(Path(__file__).with_name("libepmesh.so"))
+    try:
+        library = ctypes.CDLL(path)  # whose calls release the GIL
+    except OSError as error:
+        raise Error(f"epmesh: {error}: install the package with pip, or set EPMESH_LIBRARY to a libepmesh.so") from None
+    if (version := library.epmesh_version()) < _abi.VERSION:
+        raise Error(f"epmesh: {path} has version {version} but this package needs {_abi.VERSION}: use a newer one")
+    return library
+
+
+# The exception of a callback, by the thread that ran it, until the call that it ended raises it again.
+_raised: dict[int, BaseException] = {}
+
+
+def failure(result: Any = None) -> BaseException:
+    """Returns the exception for the call of this thread's that has just failed, with its result if it has one."""
+    last = lib.last_error().contents
+    status = _abi.STATUSES[last.status] if last.status < len(_abi.STATUSES) else "failed"
+    text, causes = last.text.decode(errors="replace"), last.causes
+    ranks, tokens = _abi.from_list(last.ranks), _abi.from_list(last.tokens)
+    if (raised := _raised.pop(threading.get_ident(), None)) is not None:
+        return raised
+    if status == "expired":
+        return TimeoutError(text)
+    error = _EXCEPTIONS.get(status, Error)(text)
+    error.causes = frozenset(name for bit, name in enumerate(_abi.STATUSES) if causes >> bit & 1)
+    if isinstance(error, PartialError):
+        error.ranks, error.tokens, error.result = tuple(ranks), tuple(tokens), result
+    return error
+
+
+def check(status: int, result: Any = None) -> None:
+    if status:
+        raise failure(result)
+
+
+def callback(kind: Any, function: Callable[..., None]) -> Any:
+    """Wraps a function for a call that runs it on the calling thread. That call raises what the function does."""
+
+    def guarded(_user: object, *args: Any) -> int:
+        try:
+            function(*args)
+        except BaseException as error:  # noqa: BLE001
+            _raised.setdefault(threading.get_ident(), error)
+            return 1
+        return 0
+
+    return kind(guarded)
+
+
+def _run_signal_handlers() -> Generator[int, object, None]:
+    """Yields 1 if a signal handler has raised, and else 0.
+
+    Python runs handlers on entering its next function, before any `try` in that. A generator resumes inside one.
+    """
+    interrupted = 0
+    while True:
+        try:
+            yield interrupted
+            while True:
+                yield 0
+        except GeneratorExit:
+            return
+        except BaseException as error:  # noqa: BLE001
+            _raised[threading.get_ident()], interrupted = error, 1
+
+
+_handlers = _run_signal_handlers()
+next(_handlers)
+_POLL = _abi.Poll(_handlers.send)
+_INTERRUPTIBLE = ctypes.byref(_abi.sized(_abi.Wait, poll=_POLL))
+_main_thread = threading.main_thread().ident
+
+
+def _adopt_main_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_adopt_main_thread)
+
+
+def wait() -> Any:
+    """Returns the wait for a call. On the main thread it runs signal handlers, so Ctrl-C ends the call."""
+    return _INTERRUPTIBLE if threading.get_ident() == _main_thread else None
+
+
+def wait_for(timeout: float | None) -> Any:
+    """Returns a wait that also ends after so many seconds."""
+    if timeout is None:
+        return wait()
+    return ctypes.byref(_abi.sized(_abi.Wait, timeout_ns=nanoseconds(timeout), poll=_POLL if wait() else _abi.Poll()))
+
+
+def nanoseconds(seconds: float) -> int:
+    if not seconds >= 0:
+        raise BadInputError(f"epmesh: the timeout is {seconds} but must be a number of seconds, at least 0")
+    return max(1, int(min(seconds * 1e9, 2**62)))
+
+
+@contextmanager
+def block(kind: Any) -> Iterator[Any]:
+    """Gives a pointer for a call to set to memory of the library's, and frees that afterwards."""
+    pointer = ctypes.POINTER(kind)()
+    try:
+        yield pointer
+    finally:
+        lib.free(pointer)
+
+
+def ranks_from(call: Callable[..., int], handle: int) -> list[int]:
+    with block(_abi.List) as ranks:
+        check(call(handle, ctypes.byref(ranks)))
+        return _abi.from_list(ranks.contents)
+
+
+def opened(call: Callable[..., int], *args: Any) -> int:
+    """Returns the handle that a call gives through its last parameter."""
+    handle = ctypes.c_uint64()
+    check(call(*args, ctypes.byref(handle)))
+    return handle.value
+
+
+def close(handle: int, *in_use: object) -> None:
+    """Closes a handle. `in_use` is what the library may touch until then."""
+    if lib.close(handle) == _OUT_OF_ORDER:
+        # This is a signal handler or a finalizer, which is running within another call of this thread's.
+        _thread.start_new_thread(functools.partial(close, handle, *in_use), ())
+
+
+class Handle:
+    """Owns a handle, and closes it when collected or when the interpreter exits, unless that has been done."""
+
+    def __init__(self, value: int, *in_use: object) -> None:
+        self.value = value
+        self.close = weakref.finalize(self, close, value, *in_use)
+
+
+def hold(group_or_region: int) -> Handle:
+    """Returns what keeps the memory of views mapped. Other exit handlers may read them, so it outlasts those."""
+    handle = Handle(opened(lib.hold, group_or_region))
+    not_at_exit(handle.close)
+    return handle
+
+
+def not_at_exit(finalizer: Any) -> None:
+    finalizer.atexit = False

@@ -1,0 +1,301 @@
+"""One dispatch and its combine, in the group's own memory."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import warnings
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import _abi
+from ._device import TENSOR_BYTES
+from ._errors import BadInputError, ClosedError, OutOfOrderError, PartialError
+from ._library import failure, lib, wait
+from ._state import State
+
+if TYPE_CHECKING:
+    from ._routes import Routes
+
+_pack_batch, _pack_result = _abi.packer(_abi.Batch), _abi.packer(_abi.Result)
+_NEW_STEP = bytes(_abi.sized(_abi.Step))
+_StepBytes = ctypes.c_char * len(_NEW_STEP)
+_HANDLE = struct.Struct(f"{_abi.Step.handle.offset}xQ").unpack_from
+_PLACES = {
+    name: slice(getattr(_abi.Step, name).offset, getattr(_abi.Step, name).offset + TENSOR_BYTES)
+    for name, kind, *_ in _abi.Step._fields_
+    if kind is _abi.Tensor
+}
+
+
+class Step(ABC):
+    """One dispatch and its combine. It ends in `combine`, `abandon` or `discard`.
+
+    The tensors are the group's own memory, which later steps use again: they hold this step's rows from `receive`
+    until it ends. A step that is differentiable, or in compiled code, has tensors of its own instead.
+
+    On a CPU they have the rows and experts that the step uses. On a GPU, in compiled code and before `receive`, they
+    have as many as any step could, and the spare counts are 0. In the batched layout, [rows] stands for
+    [local experts, slab rows].
+    """
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _tensor(self, name: str) -> Any: ...
+
+    @property
+    def input(self) -> Tensor:
+        """[rows, width]: what this rank's experts have received, sorted by expert, source rank and token."""
+        tensor: Tensor = self._tensor("input")
+        return tensor
+
+    @property
+    def scales(self) -> Tensor | None:
+        """[rows, scales]: the scales of `input`, or None with the plain wire."""
+        tensor: Tensor | None = self._tensor("scales")
+        return tensor
+
+    @property
+    @abstractmethod
+    def output(self) -> Tensor:
+        """[rows, hidden]: where the experts write, row for row like `input`, until the combine is sent."""
+
+    @property
+    def counts(self) -> Tensor:
+        """int32 [local experts]: the tokens of each."""
+        tensor: Tensor = self._tensor("counts")
+        return tensor
+
+    @property
+    def offsets(self) -> Tensor:
+        """int32 [local experts + 1]: the first row of each, then the end. In the per-token layout, each source's."""
+        tensor: Tensor = self._tensor("offsets")
+        return tensor
+
+    @property
+    def sources(self) -> Tensor:
+        """int32 [rows, 2]: the source rank and the token's position there, or -1 for padding."""
+        tensor: Tensor = self._tensor("sources")
+        return tensor
+
+    @property
+    def topk_ids(self) -> Tensor | None:
+        """int32 [rows, top_k], in the per-token layout: the local expert of each slot that is here, or -1."""
+        tensor: Tensor | None = self._tensor("experts")
+        return tensor
+
+    @property
+    def topk_weights(self) -> Tensor | None:
+        """float32 [rows, top_k], in the per-token layout: the weights of those slots, or 0."""
+        tensor: Tensor | None = self._tensor("weights")
+        return tensor
+
+    @property
+    @abstractmethod
+    def routes(self) -> Routes:
+        """The routes of a step that was dispatched with `keep_routes`, once it has its rows. They outlast it."""
+
+    @abstractmethod
+    def receive(self) -> None:
+        """Waits for every active rank's dispatch. It is the second half of Group.dispatch, and may be interrupted."""
+
+    @abstractmethod
+    def send_combine(self, outputs: Tensor | None = None) -> None:
+        """Sends the outputs, and waits for nobody. `combine` then does only the other half."""
+
+    @abstractmethod
+    def combine(
+        self,
+        outputs: Tensor | None = None,
+        *,
+        topk_weights: Tensor | None = None,
+        addend: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Returns each of this rank's tokens' weighted sum, [tokens, hidden], and ends the step.
+
+        If a peer has failed it still ends the step, and raises a PartialError that has the result. On a GPU,
+        Group.check raises that. If the call is refused or interrupted, it may be made again.
+
+        Args:
+            outputs: the experts' outputs, if they are not in `output`, whose type and shape they have.
+            topk_weights: float32 [tokens, top_k], in place of the dispatch's. It needs the exact combine.
+            addend: the last term of each sum before rounding, such as a shared expert's output. It may be `out`.
+            out: where to write the result.
+        """
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Ends the step without a result. Unless the outputs have been sent, peers lose their slots on this rank."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Ends a step that was dispatched in a capture whose graph will never be replayed. Peers never hear of it."""
+
+
+class EagerStep(Step):
+    """A step whose calls go straight to the library. Each takes the current stream."""
+
+    __slots__ = ("_described", "_output", "_state", "_tokens", "handle", "kept", "memory", "received", "weights")
+
+    def __init__(
+        self,
+        state: State,
+        receive: bool,
+        x: Tensor | None,
+        ids: Tensor | None,
+        weights: Tensor | None,
+        scales: Tensor | None,
+        valid_tokens: Tensor | None,
+        placement: int,
+        tag: int,
+        wire: str | None,
+        scale_layout: str | None,
+        slab_rows: int,
+        keep: bool,
+    ) -> None:
+        describe, copies = state.device.describe, list[Tensor]()
+        described_x = describe("x", x, copies)
+        self._state, self._tokens, self.received = state, 0 if x is None else x.shape[0], receive
+        self._output: Tensor | None = None
+        self.memory = state.routes_memory(self._tokens) if keep else None
+        self.kept: tuple[Tensor, Tensor, list[int]] | None = None  # the routes' counts, offsets and rows
+        self.weights = weights
+        batch = _pack_batch(
+            described_x,
+            describe("topk_ids", ids, copies),
+            describe("topk_weights", weights, copies),
+            state.device.stream(),
+            tag,
+            placement,
+            describe("scales", scales, copies),
+            describe("valid_tokens", valid_tokens, copies),
+            describe("memory", self.memory),
+            state.shape.format_of(wire, scale_layout, x, scales).packed() if wire or scale_layout else b"",
+            slab_rows,
+            weights is None and self._tokens > 0,
+        )
+        self._described: Any = _StepBytes.from_buffer_copy(_NEW_STEP)
+        if receive:
+            status = lib.dispatch(state.handle.value, batch, wait(), self._described)
+        else:
+            status = lib.send_dispatch(state.handle.value, batch, self._described)
+        self.handle: int = _HANDLE(self._described)[0]
+        if self.handle:
+            state.open_steps.add(self.handle)
+        if status:
+            error = failure()
+            if self.handle:  # it has been sent, but the caller gets no step to go on with
+                state.close()
+            raise error
+        if keep and receive:
+            self._keep_routes()
+
+    def _tensor(self, name: str) -> Any:
+        if self._described is None:
+            raise OutOfOrderError(f"epmesh: the step has ended, and its {name} with it")
+        return self._state.view(self._described[_PLACES[name]])
+
+    @property
+    def output(self) -> Tensor:
+        if self._output is None:
+            self._output = self._tensor("output")
+        return self._output
+
+    @property
+    def ticket(self) -> int:
+        """The handle as an int64, which a tensor can hold."""
+        return self.handle - 2**63
+
+    def _check(self, status: int, result: Tensor | None = None) -> None:
+        if not status:
+            return
+        error = failure(result)
+        if isinstance(error, PartialError):
+            self._end()
+        elif isinstance(error, OutOfOrderError) and self._state.hold is None:  # closing has ended the step
+            error = ClosedError("epmesh: the group has been closed")
+        raise error
+
+    def _keep_routes(self) -> None:
+        if self.memory is not None:
+            routes = _abi.sized(_abi.Routes)
+            self._check(lib.step_routes(self.handle, ctypes.byref(routes)))
+            self.kept = (*self._state.keep_routes(self.memory, routes), list(self.input.shape[:-1]))
+
+    @property
+    def routes(self) -> Routes:
+        from ._routes import Routes  # whose operators need this module
+
+        if self.kept is None:
+            raise OutOfOrderError("epmesh: a step has routes only if it has keep_routes=True, and has been received")
+        weights = None if self.weights is None else self.weights.detach()
+        return Routes(self._state, self.memory, self._tokens, weights, *self.kept)
+
+    def receive(self) -> None:
+        described = _StepBytes.from_buffer_copy(_NEW_STEP)
+        self._check(lib.receive(self.handle, self._state.device.stream(), wait(), described))
+        self._described, self._output, self.received = described, None, True
+        self._keep_routes()
+
+    def _bound(self, outputs: Tensor | None, copies: list[Tensor]) -> bytes:
+        """Describes the caller's outputs, unless they are the step's own."""
+        own = self._output
+        written = own if outputs is None else outputs
+        if written is not None and getattr(written, "requires_grad", False) and torch.is_grad_enabled():
+            warnings.warn(
+                "epmesh: the outputs require a gradient, but none flows through this step: "
+                "dispatch with differentiable=True, or use torch.no_grad()",
+                stacklevel=3,
+            )
+        if outputs is None or outputs is own:
+            return b""
+        return self._state.device.describe("outputs", outputs, copies)
+
+    def send_combine(self, outputs: Tensor | None = None) -> None:
+        copies: list[Tensor] = []
+        result = _pack_result(b"", self._state.device.stream(), self._bound(outputs, copies), b"", b"")
+        self._check(lib.send_combine(self.handle, result))
+
+    def combine(
+        self,
+        outputs: Tensor | None = None,
+        *,
+        topk_weights: Tensor | None = None,
+        addend: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        state, copies = self._state, list[Tensor]()
+        device = state.device
+        if out is None:
+            out = device.empty((self._tokens, state.shape.hidden), state.shape.dtype)
+        elif getattr(out, "requires_grad", False) and torch.is_grad_enabled():
+            raise BadInputError("epmesh: out requires a gradient, which a write from outside autograd would spoil")
+        result = _pack_result(
+            device.describe("out", out),
+            device.stream(),
+            self._bound(outputs, copies),
+            b"" if topk_weights is None else device.describe("topk_weights", topk_weights, copies),
+            b"" if addend is None else device.describe("addend", addend, copies),
+        )
+        self._check(lib.combine(self.handle, result, wait()), out)
+        self._end()
+        return out
+
+    def abandon(self) -> None:
+        self._check(lib.abandon(self.handle, self._state.device.stream(), wait()))
+        self._end()
+
+    def discard(self) -> None:
+        self._check(lib.discard(self.handle))
+        self._end()
+
+    def _end(self) -> None:
+        self._described = self._output = None
+        self._state.open_steps.discard(self.handle)
+        if self._state.traced_steps:
+            self._state.traced_steps.pop(self.ticket, None)

@@ -1,0 +1,195 @@
+"""The library brings a Go runtime and UCX into the interpreter. Neither may get in its way."""
+
+import ctypes
+import ctypes.util
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import epmesh
+import pytest
+import torch
+from ranks import Job, Rank
+from reference import HIDDEN, assert_same, batch, expected, run_experts
+
+
+def is_loaded() -> bool:
+    return "libepmesh" in Path("/proc/self/maps").read_text()
+
+
+def is_mapped(address: int) -> bool:
+    spans = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+
+
+def take_step(group: epmesh.Group) -> None:
+    mine = batch(group.rank, 4)
+    step = group.dispatch(*mine)
+    assert_same(step.combine(run_experts(step.input, step.offsets, group.placement.local())), expected(mine))
+
+
+def signal_soon(number: int) -> None:
+    threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+
+
+def test_importing_loads_nothing_and_a_fork_after_loading_gets_an_error(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        assert not is_loaded(), "this process is a fork of one that has imported the package"
+        group = rank.group()
+        assert is_loaded()
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                for call in group.dispatch, group.barrier, rank.group:
+                    with pytest.raises(epmesh.Error, match="fork"):
+                        call()
+                group.close()
+                group.mesh.close()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        take_step(group)
+        rank.meet("stepped")
+
+    cpu.run(2, main)
+
+
+def test_a_missing_library_is_explained(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        os.environ["EPMESH_LIBRARY"] = str(rank.folder / "absent.so")
+        with pytest.raises(epmesh.Error, match="absent.so.*EPMESH_LIBRARY"):
+            rank.mesh()
+
+    cpu.run(1, main)
+
+
+def test_ctrl_c_ends_a_wait_and_the_halves_go_on_after_it(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        def interrupt_first(name: str, call: Callable[[], object]) -> None:
+            if rank.number == 0:
+                signal_soon(signal.SIGINT)
+                with pytest.raises(KeyboardInterrupt):
+                    call()
+            rank.meet(name)
+
+        interrupt_first("connect", rank.mesh)
+        group, mine = rank.group(), batch(0, 4)
+        interrupt_first("barrier", group.barrier)
+        group.barrier()
+
+        step = group.send_dispatch(*mine) if rank.number == 0 else None
+        interrupt_first("receive", lambda: step and step.receive())
+        step = step or group.send_dispatch(*mine)
+        step.receive()
+        step.output[:] = run_experts(step.input, step.offsets, group.placement.local())
+        interrupt_first("combine", step.combine)
+        assert_same(step.combine(), expected(mine))
+
+        other = rank.group()
+        interrupt_first("route", lambda: other.route(mine.ids))
+        interrupt_first("dispatch", group.dispatch)
+        if rank.number == 0:
+            assert other.active() == [0]
+            with pytest.raises(epmesh.ClosedError):
+                group.dispatch()
+
+    cpu.run(2, main)
+
+
+def test_a_wait_releases_the_gil_and_a_thread_or_a_signal_handler_may_close_the_group(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        first, second = rank.group(), rank.group()
+        if rank.number == 0:
+            threading.Timer(0.1, first.close).start()
+            with pytest.raises(epmesh.ClosedError):
+                first.dispatch()
+            signal.signal(signal.SIGTERM, lambda *_: second.close())
+            signal_soon(signal.SIGTERM)
+            with pytest.raises(epmesh.ClosedError):
+                second.dispatch()
+        rank.meet("closed")
+
+    cpu.run(2, main)
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1])
+def test_signals_still_end_the_process(cpu: Job, number: int) -> None:
+    def main(rank: Rank) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        take_step(rank.group())
+        os.kill(os.getpid(), number)
+        time.sleep(10)
+
+    cpu.run(1, main, {0: number})
+
+
+def test_a_view_keeps_its_memory_after_all_is_closed_and_no_longer(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        group, endpoint = rank.group(), epmesh.Endpoint(rank.mesh())
+        step, region = group.dispatch(*batch(0, 4)), endpoint.allocate(1 << 20)
+        views = [step.output[:1], step.input[:1], region.tensor[:HIDDEN]]
+        step.combine()
+        still_open = group.dispatch()
+        for closable in region, endpoint, group, group.mesh:
+            closable.close()
+        with pytest.raises(epmesh.ClosedError):
+            still_open.combine()
+        gc.collect()
+        assert [view.fill_(1).float().sum() for view in views] == [HIDDEN] * 3
+        address = views[0].data_ptr()
+        assert is_mapped(address)
+        del views, step, region, still_open
+        assert not is_mapped(address)
+
+    cpu.run(2, main)
+
+
+def test_a_group_that_is_dropped_leaves(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        group = rank.group()
+        take_step(group)
+        rank.meet("stepped")
+        if rank.number == 0:
+            with pytest.raises(epmesh.PartialError) as caught:
+                group.dispatch(*batch(0, 8)).combine()
+            assert "timeout" not in caught.value.causes
+        del group
+        rank.meet("noticed")
+
+    cpu.run(2, main)
+
+
+def test_a_program_exits_cleanly_with_everything_open() -> None:
+    program = """
+import atexit, epmesh, torch, torch.distributed as dist
+atexit.register(lambda: print(int(rows.sum())))
+mesh = epmesh.Mesh(dist.HashStore(), rank=0, ranks=1)
+request = epmesh.Endpoint(mesh).irecv(torch.zeros(1), 0)
+group = epmesh.Group(mesh, experts=1, top_k=1, hidden=8, max_tokens=1)
+rows = group.dispatch(torch.ones(1, 8).bfloat16(), torch.zeros(1, 1).int(), torch.ones(1, 1)).input
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
+
+
+def another_ucx_user() -> ctypes.CDLL:
+    """Loads UCX as a library such as NIXL does, for all to see."""
+    return ctypes.CDLL(ctypes.util.find_library("ucp") or "libucp.so.0", os.RTLD_GLOBAL)
+
+
+def test_meshes_close_safely_when_ucx_was_loaded_first(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        another_ucx_user()
+        for attempt in range(10):
+            store = torch.distributed.PrefixStore(str(attempt), rank.store)
+            with epmesh.Mesh(store, rank=rank.number, ranks=2, transport="tcp") as mesh:
+                take_step(epmesh.Group(mesh, experts=6, top_k=2, hidden=HIDDEN, max_tokens=8))
+
+    cpu.run(2, main)
