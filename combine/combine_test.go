@@ -21,7 +21,7 @@ func TestCopiesGoAsOneSpanForEachExpertAndArePackedInTheInbox(t *testing.T) {
 	copy(runs, []wire.Run{{First: 10, Rows: 3}, {First: 20}, {First: 40, Rows: 2}})
 
 	var spans exchange.Spans
-	copies{l, 0}.Spans(&spans, p, 1)
+	copies{l, 0}.Spans(&spans, p, 1, &exchange.Ahead{})
 	returns := l.CopyView().Returns[1]
 	require.Equal(t, []link.Span{
 		{From: area.Out + 10*stride, To: returns, Bytes: 3 * stride}, {From: area.Out + 40*stride, To: returns + 3*stride, Bytes: 2 * stride},

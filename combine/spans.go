@@ -11,8 +11,51 @@ type copies struct {
 	rank int
 }
 
-func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
-	c.rest(spans, p, area, 0)
+func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int, sent *exchange.Ahead) {
+	if sent.Records == 0 || c.Sums() {
+		c.rest(spans, p, area, sent.Records)
+		return
+	}
+	runs, packed := c.runsOf(p, area), uint32(0)
+	for i, run := range runs {
+		sent.ReadyRows[i] = run.Rows
+	}
+	c.readyRows(spans, runs, area, sent)
+	for i, run := range runs {
+		runs[i].First, packed = packed, packed+run.Rows
+	}
+	c.addRuns(spans, p, area)
+}
+
+// SpansAhead relies on a source's rows for one expert being in the order of its records.
+func (c copies) SpansAhead(spans *exchange.Spans, p *exchange.Session, area int, sent *exchange.Ahead, records int) {
+	from, runs := sent.Records, c.runsOf(p, area)
+	switch sent.Records = records; {
+	case c.Sums():
+		c.records(spans, p, area, from, records)
+		return
+	case c.PerToken:
+		sent.ReadyRows[0] = uint32(records)
+	default:
+		for record := from; record < records; record++ {
+			for _, target := range wire.Slice[wire.Target](p.Inbox, c.RecordAt(area, record)+4, c.TopK) {
+				if expert := target.Expert(); expert < len(runs) {
+					sent.ReadyRows[expert] = max(sent.ReadyRows[expert], uint32(target.Position())+1)
+				}
+			}
+		}
+	}
+	c.readyRows(spans, runs, area, sent)
+}
+
+// readyRows adds the rows of each run that are in place and have not gone. They go where packRuns would put them.
+func (c copies) readyRows(spans *exchange.Spans, runs []wire.Run, area int, sent *exchange.Ahead) {
+	stride, packed := c.Returned.Stride, 0
+	for i, run := range runs {
+		from, to := int(sent.SentRows[i]), int(min(sent.ReadyRows[i], run.Rows))
+		spans.AddRows(c.Area[area].Returns+(int(run.First)+from)*stride, c.CopyView().Returns[area]+(packed+from)*stride, (to-from)*stride)
+		sent.SentRows[i], packed = uint32(to), packed+int(run.Rows)
+	}
 }
 
 // rest adds all but the rows of the records before the given one, if rows go by record.

@@ -48,7 +48,7 @@ func TestASenderPushesEachRankOnlyItsOwnCountsAndRecords(t *testing.T) {
 
 	// A peer that is sent copies gets tokens 0 and 3, once each.
 	var spans exchange.Spans
-	o.Spans(&spans, &exchange.Session{Rank: 1, Peer: g.Peers[1]}, 0)
+	o.Spans(&spans, &exchange.Session{Rank: 1, Peer: g.Peers[1]}, 0, &exchange.Ahead{})
 	from, image, stride := l.Area[0].Outbox, l.CopyView().Outbox[0], l.Dispatched.Stride
 	require.Equal(t, []link.Span{{From: from, To: image, Bytes: stride}, {From: from + 3*stride, To: image + 3*stride, Bytes: stride}}, spans.Rows)
 }

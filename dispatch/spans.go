@@ -8,8 +8,12 @@ import (
 // copies lists what a peer is sent if it does not map the window. It goes by what is staged for that peer.
 type copies struct{ *wire.Layout }
 
-func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int) {
-	c.rest(spans, p, area, 0)
+func (c copies) Spans(spans *exchange.Spans, p *exchange.Session, area int, sent *exchange.Ahead) {
+	c.rest(spans, p, area, sent.Records)
+}
+
+func (c copies) SpansAhead(spans *exchange.Spans, p *exchange.Session, area int, sent *exchange.Ahead, tokens int) {
+	sent.Records = c.rows(spans, p, area, sent.Records, tokens)
 }
 
 // rest adds the header, counts and records, and the rows of the records from the given one on.

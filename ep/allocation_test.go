@@ -42,7 +42,7 @@ func TestASteadyStepAllocatesNothing(t *testing.T) {
 	if raced {
 		t.Skip("the race detector moves the buffers of system calls to the heap")
 	}
-	onBackends(t, []string{"cpu/", "device/inproc", "host/tcp"}, func(t *testing.T, b backend) {
+	onBackends(t, []string{"cpu/", "device/inproc", "host/tcp", "device/direct"}, func(t *testing.T, b backend) {
 		for _, config := range []ep.Config{{Wire: ep.FP8}, {Combine: ep.Local, Layout: ep.Batched}} {
 			config.Experts, config.TopK, config.Hidden, config.MaxTokens = 4, 2, 16, 2
 			c := start(t, b, config, 2)

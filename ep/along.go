@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -91,7 +92,7 @@ func (g *Group) along(ctx context.Context, routes *Routes, accept func(*area) er
 	case routes.group != nil && routes.group != g:
 		return badInput(errors.New("the routes belong to another group"))
 	case routes.overwritten():
-		return badInput(errors.New("the memory of the routes has been overwritten: keep it for as long as they are used"))
+		return badInput(device.ErrOverwritten)
 	}
 	defer first.end()
 	if err := accept(first); err != nil {
@@ -99,7 +100,7 @@ func (g *Group) along(ctx context.Context, routes *Routes, accept func(*area) er
 	}
 
 	p := pipeline{g: g, ctx: ctx, whole: first.Call, chunks: max(1, wire.DivideUp(routes.mostTokens, first.Layout.MostRecords))}
-	p.whole.Tokens, p.whole.Routes, p.whole.OutputsStay = routes.tokens, routes.memory, true
+	p.whole.Tokens, p.whole.Routes, p.whole.RoutesID, p.whole.OutputsStay = routes.tokens, routes.memory, routes.id, true
 	if routes.group == nil {
 		p.whole.Routes = g.private(first.Layout.NoRoutes)
 	}

@@ -1,6 +1,7 @@
 package ep_test
 
 import (
+	"bytes"
 	"context"
 	"slices"
 	"sync/atomic"
@@ -465,22 +466,24 @@ func TestAStreamingGroupHasNoMemoryThatGrowsWithTheBatch(t *testing.T) {
 }
 
 func TestRoutesWhoseMemoryWasUsedAgainAreRefused(t *testing.T) {
-	c := start(t, plainBackend(), chunked, 2)
-	first, second := c.layerOf(3, 3), c.layerOf(9, 9)
-	c.each(func(r *rank) {
-		memory, flights := r.blank(ep.U8, 0, r.group.RoutesBytes(9)), []*flight{r.newFlight(first), r.newFlight(second)}
-		for _, f := range flights {
-			routing := f.routing(0)
-			routing.Memory = memory
-			var err error
-			f.routes, err = r.group.Route(r.ctx, routing)
-			require.NoError(r, err)
-		}
-		require.ErrorContains(r, flights[0].deliver(), "has been overwritten")
-		require.NoError(r, flights[1].deliver())
-		back := flights[1].returning()
-		clear(ep.Data[byte](memory))
-		require.ErrorIs(r, r.group.CombineAlong(r.ctx, flights[1].routes, back), ep.ErrBadInput)
+	onBackends(t, append([]string{"cpu/inproc"}, mainGPUs...), func(t *testing.T, b backend) {
+		c := startStreaming(t, b, chunked, 2)
+		first, second := c.layerOf(3, 3), c.layerOf(9, 9)
+		c.each(func(r *rank) {
+			memory, flights := r.blank(ep.U8, 0, r.group.RoutesBytes(9)), []*flight{r.newFlight(first), r.newFlight(second)}
+			for i, f := range flights {
+				routing := f.routing(3 * (1 - i)) // with MostTokens, the host never reads the routes
+				routing.Memory = memory
+				var err error
+				f.routes, err = r.group.Route(r.ctx, routing)
+				require.NoError(r, err)
+			}
+			require.ErrorContains(r, r.outcome(r.group.DispatchAlong(r.ctx, flights[0].routes, flights[0].delivery())), "has been overwritten")
+			require.NoError(r, flights[1].deliver())
+			back := flights[1].returning()
+			r.write(memory, bytes.Repeat([]byte{filler}, memory.ByteSize()))
+			require.ErrorIs(r, r.outcome(r.group.CombineAlong(r.ctx, flights[1].routes, back)), ep.ErrBadInput)
+		})
 	})
 }
 

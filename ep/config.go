@@ -214,7 +214,8 @@ type Size struct {
 	// Window holds what peers read, Out included, and a small inbox for each. It is registered with the transport,
 	// and a GPU with device windows has it on the host too only once a peer must read it there.
 	Window int
-	// Inbox is registered once for each peer whose window cannot be mapped.
+	// Inbox is registered once for each peer that is sent copies. Nearly all of it is on the GPU, if a NIC can
+	// put that peer's rows there.
 	Inbox int
 	// Private holds In, on the group's device. It is not registered.
 	Private int

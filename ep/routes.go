@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/wire"
@@ -33,8 +34,10 @@ type Routing struct {
 
 // Routes is where one batch's slots went, and where its rows are on this rank. It lives in memory of the
 // caller's, which must stay as it is, and so any number can be kept for any time. Later changes of placement
-// or membership do not change it. A CPU refuses routes whose memory has been used again; a GPU cannot tell.
-// [Group.DispatchAlong] and [Group.CombineAlong] use it, as often as need be.
+// or membership do not change it. [Group.DispatchAlong] and [Group.CombineAlong] use it, as often as need be.
+//
+// Those calls refuse routes whose memory has been used again. On a GPU a kernel finds that out, so the rank takes
+// part with no tokens and no rows, and [Group.Status] returns the [ErrBadInput].
 //
 // A rank that joined later takes part in those calls with the zero Routes.
 type Routes struct {
@@ -47,6 +50,7 @@ type Routes struct {
 	rows       int // -1 if only the device knows
 	weighted   bool
 	serial     uint32 // in the head, if the host has read that
+	id         uint32 // in the head on a GPU
 }
 
 // RoutesBytes returns the memory that the routes of a batch of so many tokens take.
@@ -141,8 +145,9 @@ func (g *Group) acceptRoutesMemory(name string, t *Tensor, a *area, mostTokens i
 	if g.owns(extent{a.Routes.Start(), need}) {
 		return fmt.Errorf("%s overlaps memory of the group's: use a buffer of your own", name)
 	}
+	a.RoutesID = rand.Uint32() | 1 // a count would not tell them from another group's
 	a.routes = Routes{
-		group: g, memory: a.Routes, tokens: a.rows, mostTokens: mostTokens, experts: g.frame(a).experts,
+		id: a.RoutesID, group: g, memory: a.Routes, tokens: a.rows, mostTokens: mostTokens, experts: g.frame(a).experts,
 		slabRows: a.Layout.SlabRows, rows: -1, weighted: !a.lateWeights,
 	}
 	return nil
@@ -192,7 +197,7 @@ func (r Routes) Offsets() Tensor {
 	return trim(newTensor(I32, r.memory.From(r.layout().Offsets), r.group.inner.Layout.OffsetCount(r.experts)))
 }
 
-// overwritten can tell only in host memory.
+// overwritten can tell only in host memory. On a GPU the kernels compare the id.
 func (r *Routes) overwritten() bool {
 	return r.memory.Host != nil && wire.At[wire.RoutesHead](r.memory.Host, 0).Serial != r.serial
 }

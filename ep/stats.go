@@ -20,8 +20,8 @@ type PeerStats struct {
 	Rank   int
 	Active bool
 	// Way is how rows get to it: "shm", "tcp", "rma" or "inproc" from a host window. From a device window it
-	// is "device" if it reads that in place, and else one of the former with "-direct" added if UCX sends from
-	// device memory, or "-staged" if the rows pass through host memory.
+	// is "device" if it reads that in place, and else one of the former with "-direct" added if a self-test has shown
+	// that UCX sends from device memory, or "-staged" if the rows pass through host memory.
 	Way string
 	// Reason says why that is the way, with the remedy if a faster one failed. It is for people to read, and calls
 	// the peer "it".

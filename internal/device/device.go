@@ -67,6 +67,7 @@ type Call struct {
 	// Routes is where a step keeps its routes, or those that a chunk goes along. In a chunk, Tokens is a bound, and
 	// the tensors with a row for each token start at the chunk's first.
 	Routes                      Memory
+	RoutesID                    uint32 // see wire.RoutesHead
 	Chunk                       int
 	RowCapacity                 int // of In or Outputs
 	Unweighted                  bool
@@ -149,6 +150,9 @@ func BadCount(count int32, rows int) error {
 
 // Key is what a function outside internal/ asks for if only this module may call it.
 type Key struct{ _ struct{} }
+
+// ErrOverwritten is the error for routes whose memory has been used again.
+var ErrOverwritten = mesh.Explain(mesh.ErrBadInput, "the memory of the routes has been overwritten: keep it for as long as they are used")
 
 // BadRows is the error for a tensor with fewer rows than the routes have.
 func BadRows(have, need int) error {

@@ -2,6 +2,7 @@ package device
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/epmesh/epmesh/internal/mesh/link"
@@ -43,6 +44,21 @@ type GPU interface {
 	// Pin makes host memory usable by the kernels.
 	Pin(host []byte) (Attachment, error)
 
+	// NICReachesWindow says why the window was not made for GPUDirect RDMA, or is nil.
+	NICReachesWindow() error
+	// AllocForNIC returns device memory whose rows kernels can read once a NIC has written them.
+	AllocForNIC(bytes int) (Attachment, error)
+	// NeedsFlush reports whether kernels are sure to see what a NIC has written only after Flush, which waits for
+	// no kernel, and which any goroutine may call.
+	NeedsFlush() bool
+	Flush() error
+	// CheckProbe has a kernel compare what a NIC has written with the window's probe, and waits for that kernel.
+	CheckProbe(address uintptr) (same bool, err error)
+
+	// Stamps has a word for each token of this rank, or for each record of a peer. A send half stores its stamp
+	// there when the rows are in place. It is for after a SetPeer with Sent.
+	Stamps(area, source int) []atomic.Uint64
+
 	// SetPeer tells the kernels of a new session, or with a zero Peer that the rank is masked.
 	// It, Progress and SetProgress are for when no step is running or queued.
 	SetPeer(rank int, peer Peer) error
@@ -83,6 +99,9 @@ type Imported interface {
 // ErrOtherHost is in the error of an Import that failed only because the memory is on another host.
 var ErrOtherHost = errors.New("the two GPUs are on different hosts")
 
+// ErrHostInboxes is from AllocForNIC, if the caller has chosen to do without it.
+var ErrHostInboxes = errors.New("it was asked to keep its inboxes there")
+
 // Peer is an active rank as the kernels see it.
 type Peer struct {
 	Session uint32
@@ -90,6 +109,7 @@ type Peer struct {
 	Inbox, TheirInbox uintptr
 	Rows              uintptr // the base of View
 	View              wire.View
+	SignalsAt         int // in Inbox
 
 	HostInbox bool // Inbox is in host memory
 	ReadsHost bool // it reads our rows in the host window, or is sent copies from there

@@ -21,6 +21,7 @@ const (
 	AlongScatter
 	AlongFinish // after a chunk's combine, for lost tokens or gradients
 	WriteActive
+	CheckProbe
 	KernelCount
 )
 

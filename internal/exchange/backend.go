@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/epmesh/epmesh/internal/device"
+	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
@@ -15,12 +16,18 @@ type backend interface {
 	finish() error
 	close()
 
-	// These five add the device's part to the stages of a handshake.
+	// These add the device's part to the stages of a handshake.
 	offer(*handshake, *greeting) error
 	reach(h *handshake, offer, answer *greeting)
 	settle(h *handshake, answer *greeting)
-	chooseWay(*handshake) error
+	chooseWay(*handshake)
 	install(*handshake) error
+
+	// These are the device's part in a self-test. splitTrial opens the trial inbox with its rows in device memory,
+	// if it can. directSource returns the device window, if the link can send from that and there is a test.
+	splitTrial(*handshake)
+	directSource(h *handshake, tested bool) link.Region
+	checkProbe(address uintptr) error
 
 	// mask is for after a session has ended on the host. masked reports whether a kernel has ended it.
 	mask(*Session) error
@@ -63,7 +70,7 @@ func (cpuBackend) close()                             {}
 func (cpuBackend) offer(*handshake, *greeting) error  { return nil }
 func (cpuBackend) reach(_ *handshake, _, _ *greeting) {}
 func (cpuBackend) settle(*handshake, *greeting)       {}
-func (cpuBackend) chooseWay(*handshake) error         { return nil }
+func (cpuBackend) chooseWay(*handshake)               {}
 func (cpuBackend) install(*handshake) error           { return nil }
 func (cpuBackend) mask(*Session) error                { return nil }
 func (cpuBackend) masked(*Session) bool               { return false }
@@ -72,6 +79,10 @@ func (cpuBackend) wake()                              {}
 func (cpuBackend) beforeHostWait()                    {}
 func (cpuBackend) status() (*Report, error)           { return nil, nil }
 func (cpuBackend) forgetFaults()                      {}
+
+func (cpuBackend) splitTrial(*handshake)                     {}
+func (cpuBackend) directSource(*handshake, bool) link.Region { return nil }
+func (cpuBackend) checkProbe(uintptr) error                  { return nil }
 
 func (b cpuBackend) afterMask()             { b.g.releaseRetired(b.g.flush) }
 func (b cpuBackend) release()               { b.g.driver.Release() }

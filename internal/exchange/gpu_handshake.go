@@ -1,10 +1,13 @@
 package exchange
 
 import (
+	"cmp"
 	"errors"
+	"strings"
 
 	"github.com/epmesh/epmesh/internal/device"
 	"github.com/epmesh/epmesh/internal/mesh/link"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // gpuHandshake is a GPU's part of a handshake.
@@ -95,42 +98,90 @@ func (b *gpuBackend) settle(h *handshake, answer *greeting) {
 	}
 }
 
-// chooseWay adds to the link's way, and finds the memory from which rows leave.
-func (b *gpuBackend) chooseWay(h *handshake) error {
-	p := h.session
-	if h.imported {
-		p.way = way{Name: wayDevice}
+// splitTrial gives up with the reason, since an inbox in host memory will do.
+func (b *gpuBackend) splitTrial(h *handshake) {
+	if b.gpu.Share() == nil {
+		return
 	}
-	p.way.because(h.sharing)
-	switch {
-	case h.imported || !b.gpu.HasDeviceWindow():
-	case p.Sent() && b.sendsDirect(p):
-		p.way.Name, p.source, p.direct = p.way.Name+wayDirect, b.window, true
-	default:
-		if _, err := b.g.hostWindow(); err != nil {
-			return err
-		}
-		p.way.Name, p.source = p.way.Name+wayStaged, b.g.region
+	if err := b.split(h.peer.Link, h.trial); err != nil {
+		h.trial.held = closeFrom(h.trial.held, 1)
+		h.verdict.Inbox = hostInbox(err.Error(), !errors.Is(err, device.ErrHostInboxes))
 	}
-	return nil
 }
 
-// sendsDirect reports whether the link can send from the device window, which it then has registered.
-func (b *gpuBackend) sendsDirect(p *Session) bool {
-	sender, ok := p.peer.Link.(link.GPUSender)
-	if !ok || b.gpu.Share() == nil || !sender.SendsFromGPU() {
-		p.way.because(cause{Text: "the transport cannot send from GPU memory"})
-		return false
+func (b *gpuBackend) split(to link.Link, t *trial) error {
+	splitter, ok := to.(link.SplitInboxes)
+	if !ok {
+		return errors.New("the transport cannot write to GPU memory")
 	}
-	if b.window == nil {
-		region, err := sender.RegisterGPU(b.gpu, b.gpu.Window().Address, b.g.Layout.WindowBytes)
-		if err != nil {
-			p.way.because(cause{err.Error(), true})
-			return false
+	bytes := b.g.Layout.CopyInboxBytes - b.g.Layout.HeadBytes
+	memory, err := b.gpu.AllocForNIC(bytes)
+	if err != nil {
+		return err
+	}
+	t.held = append(t.held, memory)
+	tail, err := to.(link.GPUSender).RegisterGPU(b.gpu, memory.Address(), bytes)
+	if err != nil {
+		return err
+	}
+	t.held = append(t.held, tail)
+	gate, err := splitter.OpenSplitInbox(t.head, tail)
+	if err == nil {
+		t.gate, t.rows = gate, memory.Address()
+	}
+	return err
+}
+
+func (b *gpuBackend) checkProbe(address uintptr) error {
+	same, err := b.gpu.CheckProbe(address)
+	if err == nil && !same {
+		return errors.New("a kernel found the probe of a self-test wrong or missing")
+	}
+	return err
+}
+
+// directSource registers the window when it is first needed.
+func (b *gpuBackend) directSource(h *handshake, tested bool) link.Region {
+	sender, ok := h.peer.Link.(link.GPUSender)
+	switch {
+	case !ok || b.gpu.Share() == nil || !sender.SendsFromGPU():
+		h.undirect = cause{Text: "the transport cannot send from GPU memory"}
+		return nil
+	case !tested:
+		return nil
+	case b.window != nil:
+		return b.window
+	}
+	var region link.Region
+	err := b.gpu.NICReachesWindow()
+	if err == nil {
+		region, err = sender.RegisterGPU(b.gpu, b.gpu.Window().Address, b.g.Layout.WindowBytes)
+	}
+	if err != nil {
+		h.undirect = cause{err.Error(), true}
+		return nil
+	}
+	b.window = region
+	b.g.windows.Add(1)
+	return region
+}
+
+// chooseWay adds to the link's way.
+func (b *gpuBackend) chooseWay(h *handshake) {
+	w := &h.session.way
+	if h.imported {
+		*w = way{Name: wayDevice}
+	}
+	w.because(h.sharing)
+	switch {
+	case h.imported || !b.gpu.HasDeviceWindow():
+	case h.probe == probeFromGPU:
+		w.OnTrial = true
+	default:
+		if w.Name += wayStaged; !h.maps {
+			w.because(cmp.Or(h.undirect, cause{Text: "no self-test has shown that rows can leave from this rank's GPU"}))
 		}
-		b.window = region
 	}
-	return true
 }
 
 // install pins whatever the kernels must reach in host memory.
@@ -145,9 +196,18 @@ func (b *gpuBackend) install(h *handshake) (err error) {
 		p.hold(pinned)
 		return pinned.Address() + uintptr(offset)
 	}
+	direct := strings.HasSuffix(p.way.Name, wayDirect)
 	peer := device.Peer{
 		Session: p.id, View: p.View, Sent: p.Sent(), SameGPU: h.theirGPU == b.gpu.ID(),
-		HostInbox: !h.imported, ReadsHost: !h.imported && !p.direct,
+		HostInbox: !h.imported, ReadsHost: !h.imported && !direct,
+	}
+	if direct {
+		p.source = b.window
+	} else if peer.ReadsHost {
+		if _, err := b.g.hostWindow(); err != nil {
+			return err
+		}
+		p.source = b.g.region
 	}
 
 	// What the peer writes here.
@@ -164,13 +224,22 @@ func (b *gpuBackend) install(h *handshake) (err error) {
 	switch {
 	case p.Sent():
 		peer.Rows, peer.TheirInbox = peer.Inbox, pin(p.staging.memory.Bytes(), p.staging.offset)
+		if h.trial != nil {
+			peer.Rows = h.trial.rows - uintptr(b.g.Layout.HeadBytes)
+		}
+		if h.trial != nil && b.gpu.NeedsFlush() {
+			peer.SignalsAt, p.relayed = wire.RelayedAt, wire.At[wire.Line](p.Inbox, wire.RelayedAt)
+		}
 	case h.deviceWindow != 0:
 		peer.Rows, peer.TheirInbox, p.deviceInbox = h.deviceWindow, h.theirDeviceInbox, h.theirDeviceInbox
 	default:
 		peer.Rows, peer.TheirInbox = pin(p.Rows, 0), pin(h.theirInboxes, h.theirInboxAt)
 	}
-	if err != nil {
-		return err
+	if err == nil {
+		err = b.gpu.SetPeer(p.Rank, peer)
 	}
-	return b.gpu.SetPeer(p.Rank, peer)
+	if err == nil && p.Sent() {
+		p.watchStamps(b.gpu)
+	}
+	return err
 }

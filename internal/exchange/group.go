@@ -37,7 +37,11 @@ var ErrClosed = fmt.Errorf("the group is %w", mesh.ErrClosed)
 // Operation is dispatch or combine, as the proxy sees it.
 type Operation interface {
 	// Spans adds all that a peer which is sent copies needs of a finished send half. It is called once for each.
-	Spans(spans *Spans, p *Session, area int)
+	// It leaves out what has been sent ahead.
+	Spans(spans *Spans, p *Session, area int, sent *Ahead)
+	// SpansAhead adds the rows that are in place while a step's send half still runs, and notes them in sent. They
+	// are those of this rank's first so many tokens in a dispatch, and of the peer's first records in a combine.
+	SpansAhead(spans *Spans, p *Session, area int, sent *Ahead, ready int)
 }
 
 // Config describes a new group.
@@ -65,7 +69,8 @@ type Group struct {
 	mesh    *mesh.Mesh
 	driver  link.Driver
 	leave   func()
-	region  link.Region // the host window, or nil until something needs it
+	region  link.Region  // the host window, or nil until something needs it
+	windows atomic.Int64 // that the transport has registered: that one, and a GPU's
 
 	inboxes   pool[link.Region]
 	members   *members
@@ -150,6 +155,7 @@ func (g *Group) hostWindow() ([]byte, error) {
 			return nil, fmt.Errorf("allocating a window of %s: %w", hostmem.Size(bytes), err)
 		}
 		g.region = region
+		g.windows.Add(1)
 	}
 	return g.region.Bytes(), nil
 }

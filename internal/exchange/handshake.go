@@ -17,15 +17,18 @@ type greeting struct {
 	MaxLocal     int            `json:",omitempty"`
 	GPU          string         `json:",omitempty"`
 	Host, Device memoryOffer    `json:",omitzero"`
+	Trial        trialOffer     `json:",omitzero"`
 
 	// The answer: whether the host memory was mapped, and the device memory imported.
-	Maps     bool      `json:",omitempty"`
-	Unmapped string    `json:",omitempty"` // why not
-	Import   importing `json:",omitzero"`
+	Maps     bool        `json:",omitempty"`
+	Unmapped string      `json:",omitempty"` // why not
+	Import   importing   `json:",omitzero"`
+	Probe    probeSource `json:",omitempty"`
 
 	// Last: our host window if the peer is to read that, or unless both have mapped, an inbox to send to.
-	Window []byte `json:",omitempty"`
-	Inbox  []byte `json:",omitempty"`
+	Window  []byte  `json:",omitempty"`
+	Inbox   []byte  `json:",omitempty"`
+	Verdict verdict `json:",omitzero"`
 	// With that, if the sender accepts only some ways: those, and the one that it has.
 	Ways []string `json:",omitempty"`
 	Way  way      `json:",omitzero"`
@@ -50,6 +53,12 @@ type handshake struct {
 	theirInboxAt int
 	maps         bool // we do, and after the answers, both do
 
+	// The self-tests: the peer's of this rank's inbox, and this rank's of the peer's.
+	trial    *trial // after the verdict, nil unless it is the session's inbox
+	verdict  verdict
+	probe    probeSource
+	undirect cause // why the probe is not from a GPU
+
 	gpuHandshake
 }
 
@@ -68,7 +77,9 @@ func (h *handshake) offer() (offer greeting, err error) {
 		Settings: g.config.Settings, MaxLocal: g.Layout.MaxLocal,
 		Host: memoryOffer{Inboxes: h.inbox.memory.Descriptor(), InboxAt: h.inbox.offset},
 	}
-	err = g.backend.offer(h, &offer)
+	if err = g.backend.offer(h, &offer); err == nil {
+		err = h.offerTrial(&offer)
+	}
 	return offer, err
 }
 
@@ -91,7 +102,9 @@ func (h *handshake) answer(offer greeting) (answer greeting, err error) {
 		answer.Unmapped = h.peer.Link.Reason()
 	}
 	g.backend.reach(h, &offer, &answer)
-	return answer, nil
+	h.probe, err = h.sendProbe(&offer.Trial)
+	answer.Probe = h.probe
+	return answer, err
 }
 
 // mapTheirs returns nil if the link sends instead.
@@ -119,13 +132,17 @@ func (h *handshake) settle(answer greeting) (last greeting, err error) {
 	h.maps = h.maps && answer.Maps
 	p.way = h.linkWay(&answer)
 	g.backend.settle(h, &answer)
+	if err := h.judgeProbe(answer.Probe); err != nil {
+		return last, err
+	}
 	if last, err = h.openMemory(); err != nil {
 		return last, err
 	}
-	if err = g.backend.chooseWay(h); len(g.config.Ways) > 0 {
+	g.backend.chooseWay(h)
+	if last.Verdict = h.verdict; len(g.config.Ways) > 0 {
 		last.Ways, last.Way = g.config.Ways, p.way
 	}
-	return last, h.explain("window of", err)
+	return last, nil
 }
 
 // openMemory opens what the peer is to write to or read.
@@ -142,7 +159,6 @@ func (h *handshake) openMemory() (greeting, error) {
 		if err != nil {
 			return greeting{}, h.explain("window of", err)
 		}
-		p.hold(gate)
 		return greeting{Inbox: gate.Descriptor()}, nil
 	}
 
@@ -160,21 +176,32 @@ func (h *handshake) openMemory() (greeting, error) {
 func (h *handshake) openSignalInbox() (link.Inbox, error) {
 	p := h.session
 	p.TheirInbox, p.source = make([]byte, wire.LineBytes), h.inbox.memory
-	return h.peer.Link.OpenInboxAt(h.inbox.memory, h.inbox.offset)
+	return p.holdGate(h.peer.Link.OpenInboxAt(h.inbox.memory, h.inbox.offset))
+}
+
+func (p *Session) holdGate(gate link.Inbox, err error) (link.Inbox, error) {
+	if err == nil {
+		p.hold(gate)
+	}
+	return gate, err
 }
 
 // openCopyInbox opens an inbox with room for rows. The one that was offered serves to stage our own copies.
 func (h *handshake) openCopyInbox() (link.Inbox, error) {
 	l, p := h.g.Layout, h.session
+	p.TheirInbox, p.staging, p.source, p.View = p.Inbox, h.inbox, h.g.region, *l.CopyView()
+	p.View.RecordRows = h.theirLayout.RecordRows()
+	if p.registered += l.CopyInboxBytes; h.trial != nil {
+		p.Inbox = h.trial.head.Bytes()
+		return h.trial.gate, nil
+	}
 	region, err := h.g.driver.Alloc(l.CopyInboxBytes)
 	if err != nil {
 		return nil, err
 	}
 	p.hold(region)
-	p.Inbox, p.TheirInbox, p.Rows, p.staging = region.Bytes(), p.Inbox, region.Bytes(), h.inbox
-	p.View, p.source = *l.CopyView(), h.g.region
-	p.View.RecordRows = h.theirLayout.RecordRows()
-	return h.peer.Link.OpenInbox(region)
+	p.Inbox, p.Rows = region.Bytes(), region.Bytes()
+	return p.holdGate(h.peer.Link.OpenInbox(region))
 }
 
 // reachRows opens the sender, or maps the peer's host window unless we read its device window.
@@ -196,7 +223,7 @@ func (h *handshake) reachRows(last greeting) (err error) {
 // install makes the new session the rank's, in place of any other.
 func (h *handshake) install(last greeting) (err error) {
 	g, p := h.g, h.session
-	if err := h.checkWays(&last); err != nil {
+	if err := h.concludeWays(&last); err != nil {
 		return err
 	}
 	if err := h.reachRows(last); err != nil {

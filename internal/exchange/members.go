@@ -26,15 +26,16 @@ type members struct {
 
 // call is the state of one Activate or Agree.
 type call struct {
-	ctx        context.Context
-	watch      *mesh.Watch
-	watchdogs  []mesh.Watchdog
-	candidates map[int]*candidate
-	agreement  *membership.Agreement
-	faults     mesh.Faults
-	onFault    func() // if set
-	canceled   bool
-	err        error // of this rank's own device
+	ctx          context.Context
+	watch        *mesh.Watch
+	watchdogs    []mesh.Watchdog
+	candidates   map[int]*candidate
+	agreement    *membership.Agreement
+	faults       mesh.Faults
+	onFault      func() // if set
+	canceled     bool
+	probeWasLate bool
+	err          error // of this rank's own device
 }
 
 // candidate is a peer on its way to a session.

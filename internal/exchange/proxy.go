@@ -28,6 +28,7 @@ type proxy struct {
 	gpu               device.GPU
 	dispatch, combine Operation
 	spans             Spans
+	arrived           []arrivedSignal // of relay
 	sending           atomic.Bool
 	wakeUp            chan struct{}
 	quit              chan struct{}
@@ -115,8 +116,8 @@ func (w *proxy) endWatchdogs() {
 	}
 }
 
-// runOnce looks at every active session, and reports whether it sent anything. Any goroutine may call it.
-func (w *proxy) runOnce() (sent bool) {
+// runOnce looks at every active session, and reports whether it passed anything on. Any goroutine may call it.
+func (w *proxy) runOnce() bool {
 	if w == nil {
 		return false
 	}
@@ -124,7 +125,7 @@ func (w *proxy) runOnce() (sent bool) {
 	g.proxyMu.Lock()
 	defer g.proxyMu.Unlock()
 	w.gpu.StatusBlock().SetTimeout(min(g.mesh.Timeout(), 24*time.Hour) * (mesh.MaxTimeouts + 1))
-	sending := false
+	sending, sent := false, w.relay()
 	for rank := range g.sessions {
 		p := g.sessions[rank].Load()
 		if p == nil {
@@ -165,9 +166,50 @@ func (w *proxy) judge(p *Session) bool {
 		p.compareCalls(p.kernelWaitFrom, func() (stall, bool) { return p.kernelStall(status) })
 	}
 	if p.cause() != nil {
+		if p.relayed != nil { // a peer may signal and then leave
+			w.relay()
+		}
 		status.GiveUp(p.Rank, p.id)
 	}
 	return true
+}
+
+// arrivedSignal is one whose rows are in device memory, where kernels may not see them yet.
+type arrivedSignal struct {
+	*Session
+	word  int
+	value uint64
+}
+
+// relay passes peers' signals on to the kernels, after one flush that comes after all of them were read.
+func (w *proxy) relay() bool {
+	if !w.gpu.NeedsFlush() {
+		return false
+	}
+	w.arrived = w.arrived[:0]
+	for rank := range w.g.sessions {
+		p := w.g.sessions[rank].Load()
+		if p == nil || p.relayed == nil || !p.active.Load() {
+			continue
+		}
+		for word := wire.Dispatch; word < wire.Barrier; word++ {
+			if value := p.theirs[word].Load(); value != p.relayed[word].Load() {
+				w.arrived = append(w.arrived, arrivedSignal{p, word, value})
+			}
+		}
+	}
+	if len(w.arrived) == 0 {
+		return false
+	}
+	err := w.gpu.Flush()
+	for _, s := range w.arrived {
+		if err == nil {
+			s.relayed[s.word].Store(s.value)
+		} else {
+			s.peer.Drop(mesh.Explain(mesh.ErrGone, "the rows of rank %d cannot be made visible to the kernels: %v", s.Rank, err))
+		}
+	}
+	return err == nil
 }
 
 // cutShort ends a kernel's wait if the group is closing. What is on its way to the peer must have left first.
@@ -181,7 +223,7 @@ func (w *proxy) cutShort(p *Session) {
 	}
 }
 
-// forward sends the data and the signal of each half that a kernel has staged.
+// forward sends the data and the signal of each half that a kernel has staged, and what is ready of any that runs.
 func (w *proxy) forward(p *Session) (sent bool) {
 	for area := range w.g.Layout.Areas {
 		sent = w.forwardHalf(p, w.dispatch, wire.Dispatch+area, area, "epmesh proxy: dispatch") || sent
@@ -191,15 +233,23 @@ func (w *proxy) forward(p *Session) (sent bool) {
 }
 
 func (w *proxy) forwardHalf(p *Session, operation Operation, word, area int, name string) (sent bool) {
-	value := p.ours[word].Load()
-	if value == 0 || value == p.sent[word] {
+	value, early := p.ours[word].Load(), &p.early[word]
+	ended := value != 0 && value != p.sent[word]
+	if !ended && !early.advance() {
 		return false
 	}
 	w.gpu.Mark(name)
 	defer w.gpu.Unmark()
-	if value&wire.Withheld == 0 {
-		operation.Spans(&w.spans, p, area)
+	if !ended {
+		if operation.SpansAhead(&w.spans, p, area, &early.Ahead, early.ready); len(w.spans.Rows) > 0 {
+			p.send(&w.spans, word, 0)
+		}
+		return true
 	}
+	if value&wire.Withheld == 0 {
+		operation.Spans(&w.spans, p, area, &early.Ahead)
+	}
+	early.finish()
 	p.sent[word] = value
 	p.send(&w.spans, word, value)
 	return true

@@ -46,16 +46,18 @@ type Session struct {
 	watchdogWord int           // the signal that it is for
 
 	// For a peer whose host memory is not mapped. If the two share device windows, it is sent only the host's signals.
-	sender  link.Sender
-	staging *inbox[link.Region] // if it is sent copies
-	source  link.Region         // of the rows
-	direct  bool                // that is the device window
+	sender     link.Sender
+	staging    *inbox[link.Region] // if it is sent copies
+	source     link.Region         // of the rows
+	registered int                 // bytes, in inboxes of its own
 
 	// On a GPU.
 	deviceInbox    uintptr // the peer's for us, if that is in device memory
 	kernelWatchdog mesh.Watchdog
 	kernelWait     uint64 // the wait that kernelWatchdog is for
 	kernelWaitFrom time.Duration
+	relayed        *wire.Line          // where kernels await its signals, if its rows must be flushed first
+	early          [wire.Barrier]early // by word, if it is sent copies
 
 	releasing sync.Mutex // guards theirs against the notice handler
 	released  atomic.Bool
@@ -163,9 +165,12 @@ func (p *Session) release() {
 }
 
 // letGo frees all but the first so many of the session's resources.
-func (p *Session) letGo(keep int) {
-	for _, resource := range slices.Backward(p.held[keep:]) {
+func (p *Session) letGo(keep int) { p.held = closeFrom(p.held, keep) }
+
+// closeFrom closes the resources from an index on, the last first, and returns the others.
+func closeFrom(held []interface{ Close() }, keep int) []interface{ Close() } {
+	for _, resource := range slices.Backward(held[keep:]) {
 		resource.Close()
 	}
-	p.held = p.held[:keep]
+	return held[:keep]
 }

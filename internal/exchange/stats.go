@@ -29,7 +29,7 @@ func (g *Group) Stats() (Stats, error) {
 	if err != nil {
 		return Stats{}, err
 	}
-	stats := Stats{Steps: steps, RegisteredBytes: g.Layout.WindowBytes + g.inboxes.bytes()}
+	stats := Stats{Steps: steps, RegisteredBytes: int(max(1, g.windows.Load()))*g.Layout.WindowBytes + g.inboxes.bytes()}
 	for rank := range g.sessions {
 		p, c := g.sessions[rank].Load(), &g.counters[rank]
 		if p == nil {
@@ -39,8 +39,8 @@ func (g *Group) Stats() (Stats, error) {
 			Rank: rank, Active: g.isActive(p), Way: p.way.Name, Reason: p.way.reason(),
 			Waited: waited[rank] + time.Duration(c.waited.Load()), Failures: c.failures.Load(), ChannelBytes: p.peer.Link.ChannelBytes(),
 		})
-		if p.Sent() && !p.released.Load() {
-			stats.RegisteredBytes += g.Layout.CopyInboxBytes
+		if !p.released.Load() {
+			stats.RegisteredBytes += p.registered
 		}
 	}
 	return stats, nil

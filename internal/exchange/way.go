@@ -43,6 +43,21 @@ type cause struct {
 type way struct {
 	Name   string
 	Causes []cause
+	// OnTrial says that the name has yet to be ended, as direct or staged, by the peer's verdict.
+	OnTrial bool `json:",omitempty"`
+}
+
+// conclude takes the verdict of the rank that receives.
+func (w *way) conclude(v verdict) {
+	switch {
+	case w.OnTrial && v.Failure == "":
+		w.Name += wayDirect
+		w.because(cause{Text: "a probe from this rank's GPU has arrived whole"})
+	case w.OnTrial:
+		w.Name += wayStaged
+		w.because(cause{v.Failure + gpuDirectRemedy, true})
+	}
+	w.because(v.Inbox)
 }
 
 func (w *way) because(c cause) {
@@ -63,11 +78,11 @@ func (w *way) reason() string {
 func (h *handshake) linkWay(answer *greeting) way {
 	switch l := h.peer.Link; {
 	case h.maps:
-		return way{l.Way(), []cause{{Text: l.Reason()}}}
+		return way{Name: l.Way(), Causes: []cause{{Text: l.Reason()}}}
 	case h.theirInboxes != nil:
-		return way{l.CopyWay(), []cause{{Text: "it cannot map this rank's memory, and says of this rank: " + answer.Unmapped, Fallback: true}}}
+		return way{Name: l.CopyWay(), Causes: []cause{{Text: "it cannot map this rank's memory, and says of this rank: " + answer.Unmapped, Fallback: true}}}
 	default:
-		return way{l.CopyWay(), []cause{{Text: l.Reason()}}}
+		return way{Name: l.CopyWay(), Causes: []cause{{Text: l.Reason()}}}
 	}
 }
 
@@ -80,10 +95,12 @@ func (w *way) check(from, to int, accepted []string) error {
 		from, strings.Join(accepted, " or "), to, w.Name, w.reason())
 }
 
-// checkWays checks both directions. A rank that left that to its peer would fail on memory that the peer has
+// concludeWays settles and checks both directions. A rank that left that to its peer would fail on memory that the peer has
 // freed, before it heard why.
-func (h *handshake) checkWays(last *greeting) error {
+func (h *handshake) concludeWays(last *greeting) error {
 	g, p := h.g, h.session
+	p.way.conclude(last.Verdict)
+	last.Way.conclude(h.verdict)
 	return cmp.Or(p.way.check(g.Rank, p.Rank, g.config.Ways), last.Way.check(p.Rank, g.Rank, last.Ways))
 }
 

@@ -179,6 +179,7 @@ func (s *stream) runKernel(o *op) error {
 		Multiprocessors: config.multiprocessors,
 		Seed:            uint64(config.seed)*0x9e3779b97f4a7c15 + s.completed,
 		Stop:            s.stop,
+		ReleasePause:    s.context.device.traits.ReleasePause,
 	}
 	if c := counting; c != nil {
 		launch.Meter = &ptx.Meter{Ranges: c.peers}

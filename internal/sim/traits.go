@@ -2,6 +2,8 @@
 
 package sim
 
+import "time"
+
 // Traits are how one machine's GPU differs from another's. The zero value has GPUDirect RDMA, needs its writes
 // flushed as GPUs before Hopper do, and has no fabric handles.
 type Traits struct {
@@ -15,6 +17,10 @@ type Traits struct {
 	NoGPUDirect        bool
 	OrdersRemoteWrites bool
 	NoFlush            bool
+
+	// ReleasePause stops a kernel for so long after each store that releases, so that the host acts on what has
+	// been published before the kernel has done any more.
+	ReleasePause time.Duration
 }
 
 // SetTraits changes a device of an installed simulator, and returns what puts it back. What has read the device's

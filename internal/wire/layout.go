@@ -9,14 +9,17 @@ import (
 //
 //	for each area    the outbox (one row for each token); the returned rows, unless those are Out
 //	for each area    Out
+//	the probe        of self-tests
 //
 // All else is pushed. Each session has an inbox on either side, which only the other side writes:
 //
-//	a Line           the signals
+//	three Lines      the signals, and two for a proxy
 //	for each area    the dispatch's Header, counts and records; the Reply to our dispatch, its runs, and gradients
 //
-// A peer that cannot map the window is sent copies of its rows, so its inbox goes on:
+// A peer that cannot map the window is sent copies of its rows, so its inbox goes on. The head, which is always in
+// host memory, ends after the first probe, and the rest may be on a GPU:
 //
+//	two probes       where those of a self-test land
 //	for each area    an image of the outbox, the returned rows
 
 // LineBytes is the size of a line: one cache line.
@@ -63,9 +66,13 @@ type Layout struct {
 	scalesBytes int // that In's scales have room for
 	copies      View
 
+	// The probe in the window, and where it is put in an inbox for copies.
+	Probe, HostProbe, DeviceProbe int
+
 	WindowBytes    int
 	InboxBytes     int // for a peer that maps the window
 	CopyInboxBytes int // for one that is sent copies
+	HeadBytes      int // the part of that which the host reads too
 	PoolBytes      int // an inbox for each possible peer, which are allocated together
 	PrivateBytes   int
 }
@@ -234,13 +241,14 @@ func (l *Layout) layOutWindow() {
 			area.Out = window.Take(l.heldRows() * l.Output.Stride)
 		}
 	}
+	l.Probe = window.Take(ProbeBytes)
 	l.WindowBytes = int(window)
 }
 
 // layOutInbox leaves room for all experts on one rank, so that every rank's inboxes are alike.
 func (l *Layout) layOutInbox() {
 	var inbox Cursor
-	inbox.Take(LineBytes)
+	inbox.Take(AnnouncedAt + LineBytes)
 	for a := range l.Areas {
 		area := &l.Area[a]
 		area.Header = inbox.Take(HeaderBytes + 4*l.Experts)
@@ -252,6 +260,8 @@ func (l *Layout) layOutInbox() {
 	}
 	l.InboxBytes, l.PoolBytes = int(inbox), (l.Ranks-1)*int(inbox)
 
+	l.HostProbe, l.DeviceProbe = inbox.Take(ProbeBytes), inbox.Take(ProbeBytes)
+	l.HeadBytes = l.DeviceProbe
 	l.copies.ReturnRows = l.MaxTokens * l.TopK
 	if l.Local {
 		l.copies.ReturnRows = l.MaxTokens

@@ -1,7 +1,9 @@
 package wire
 
 import (
+	"encoding/binary"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"unsafe"
 )
@@ -16,13 +18,34 @@ import (
 // Withheld bit. Both ranks count alike, so each waits for the value that it has just sent.
 type Line [LineBytes / 8]atomic.Uint64
 
-// The words of a line. All but the first come in twos: by area, or for barriers by turns.
+// The words of a line. All but the first and the last come in twos: by area, or for barriers by turns.
 const (
 	Revoked  = 0
 	Dispatch = 1
 	Combine  = 3
 	Barrier  = 5
+	Probed   = 7 // the probe of a self-test has arrived
 )
+
+// Two more lines follow the first, for a GPU and its own proxy. No peer writes them.
+const (
+	// RelayedAt has a copy of the peer's signals, which the proxy makes once kernels can see the rows.
+	RelayedAt = LineBytes
+	// AnnouncedAt, in a staging inbox, has for each word of a step the stamp of the latest half whose rows may be
+	// sent as they get that stamp.
+	AnnouncedAt = 2 * LineBytes
+)
+
+// ProbeBytes is enough that a transport sends it as it does rows, and not inside a request.
+const ProbeBytes = 4096
+
+// Probe returns the bytes that a self-test sends, which nobody may change. No two of its words are alike.
+var Probe = sync.OnceValue(func() (probe []byte) {
+	for word := uint64(1); len(probe) < ProbeBytes; word++ {
+		probe = binary.LittleEndian.AppendUint64(probe, word*0x9e3779b97f4a7c15)
+	}
+	return probe
+})
 
 // Withheld marks a combine signal that comes without outputs.
 const Withheld = 1
@@ -42,7 +65,7 @@ const (
 	ReplyBytes        = 16
 	RunBytes          = 8
 	SlotBytes         = 16
-	RoutesHeadBytes   = 20
+	RoutesHeadBytes   = 24
 	RoutesSourceBytes = 12
 )
 
@@ -78,6 +101,7 @@ type RoutesHead struct {
 	Tokens, Experts uint32 // of this rank
 	Rows            uint32
 	MostTokens      uint32 // of any rank
+	ID              uint32 // on a GPU: the host's number for the call that made them, which a replay does not change
 }
 
 // RoutesSource is what kept routes know of one rank.

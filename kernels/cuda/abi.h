@@ -19,6 +19,9 @@ enum {
   EPM_DISPATCH = 1,  // plus the area
   EPM_COMBINE = 3,   // plus the area
 
+  EPM_ANNOUNCED_AT = 128,
+  EPM_PROBE_BYTES = 4096,
+
   // The bytes of a row that one warp takes at a time.
   EPM_PACK_BYTES = 2048,
   EPM_COPY_BYTES = 2048,
@@ -71,7 +74,7 @@ typedef struct {
 } epm_reply;
 
 typedef struct {
-  uint32_t serial, tokens, experts, rows, most_tokens;
+  uint32_t serial, tokens, experts, rows, most_tokens, id;
 } epm_routes_head;
 
 typedef struct {
@@ -108,9 +111,10 @@ typedef struct {
   uint64_t outbox[EPM_AREAS], returns[EPM_AREAS];  // where its rows are read
   uint64_t share[EPM_AREAS];                       // where those of a combine along routes are
   uint32_t return_rows, record_rows;
-  uint32_t session;   // 0: masked
-  uint32_t mirrored;  // it takes our rows from the window's mirror in host memory
-  uint32_t sent;      // the host sends it copies
+  uint32_t session;     // 0: masked
+  uint32_t mirrored;    // it takes our rows from the window's mirror in host memory
+  uint32_t sent;        // the host sends it copies
+  uint32_t signals_at;  // where in the inbox its signals are awaited
   epm_peer_step step[EPM_AREAS];
 
   // Of the call along routes that is running.
@@ -120,15 +124,16 @@ typedef struct {
 
 typedef struct {
   uint64_t mirror_shift;  // from the window to its mirror; 0 if no peer needs that
-  uint64_t steps;         // steps started
-  uint64_t failed_step;   // the earliest that failed, or all ones
-  uint64_t along_step;    // the number of the call along routes that is running
+  uint64_t stamps;       // uint64 [area][source][token or record] in host memory; 0 if no peer is sent copies
+  uint64_t steps;        // steps started
+  uint64_t failed_step;  // the earliest that failed, or all ones
+  uint64_t along_step;   // the number of the call along routes that is running
 } epm_group;
 
 typedef struct {
-  uint64_t step;
+  uint64_t step, last_stamp;
   uint32_t tokens, records;  // that the step has sent, and received
-  uint32_t blocks_done, next_chunk;
+  uint32_t blocks_done, numberers_done, next_chunk;
   uint32_t refusal_claimed;
   uint32_t rows_used, slab_rows;  // as the last step left its Sources
   uint32_t open;  // a step whose dispatch was captured and never ran finds 0, and then touches no peer
@@ -141,7 +146,8 @@ typedef struct {
   uint64_t bad_count;         // kernel: bit 63, the batch's rows from bit 32, the count in the low half
   uint64_t
       bad_rows;  // kernel: the rows that routes have, then from bit 32 those that the caller has room for
-  uint32_t any_lost;  // kernel: some token is marked as lost
+  uint32_t bad_routes;  // kernel: the memory of some routes had been used again
+  uint32_t any_lost;    // kernel: some token is marked as lost
 } epm_status;
 
 typedef struct {
@@ -158,7 +164,7 @@ typedef struct {
 // Every kernel's one parameter. Nothing in it depends on a session, so a captured launch outlives them.
 typedef struct {
   // The group.
-  uint64_t group, peers, status, peer_status, lost_tokens, waited_ns;
+  uint64_t group, peers, status, peer_status, lost_tokens, waited_ns, pieces_done, no_routes;
   uint32_t rank, ranks, experts, max_local, topk, max_tokens;
   uint32_t f16, local, per_token, prefer_local, batched, alignment;
   uint32_t record_rows, skips_own_share;
@@ -186,7 +192,7 @@ typedef struct {
   // Its routes, if it keeps them or goes along them.
   uint64_t routes, routes_sources, routes_counts, routes_offsets, routes_runs, routes_slots;
   uint64_t row_gradients, slot_gradients;
-  uint32_t along, chunk, row_capacity, unweighted, gradients;
+  uint32_t routes_id, along, chunk, row_capacity, unweighted, gradients;
 
   // The launch.
   uint32_t numbering_blocks, chunk_tokens;

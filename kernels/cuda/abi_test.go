@@ -20,7 +20,7 @@ func TestKernelsShareTheWireConstants(t *testing.T) {
 		int(device.FaultGone), int(device.FaultTag), int(device.FaultPlacement), int(device.FaultCorrupt), int(device.FaultRevoked),
 		int(device.FaultOverflow), int(wire.Step), int(wire.DispatchAlong), int(wire.CombineAlong),
 		device.PackBytes, device.CopyBytes, device.SumBytes, device.ThreadSlots, device.MaxChunkTokens,
-		device.SharedTableWords, device.SharedRanks,
+		device.SharedTableWords, device.SharedRanks, wire.AnnouncedAt, wire.ProbeBytes,
 	}, sharedConstants)
 	assert.Equal(t, []int{wire.SlotBytes, wire.SlotBytes}, []int{sizeOf[wire.Slot](), sizeOf[wireSlot]()})
 	assert.Equal(t, []int{wire.RunBytes, wire.RunBytes}, []int{sizeOf[wire.Run](), sizeOf[wireRun]()})

@@ -7,9 +7,14 @@
 
 namespace epm {
 
-EPM_INLINE const epm_routes_head& routes_head(const epm_args& a) { return *at<epm_routes_head>(a.routes); }
+// Whether the routes' memory has been used again. The rank then takes part as one without routes does.
+EPM_INLINE bool overwritten(const epm_args& a) { return at<epm_routes_head>(a.routes)->id != a.routes_id; }
+
+EPM_INLINE const epm_routes_head& routes_head(const epm_args& a) {
+  return *at<epm_routes_head>(overwritten(a) ? a.no_routes : a.routes);
+}
 EPM_INLINE const epm_routes_source& routes_source(const epm_args& a, uint32_t rank) {
-  return at<epm_routes_source>(a.routes_sources)[rank];
+  return at<epm_routes_source>(a.routes_sources + (overwritten(a) ? a.no_routes - a.routes : 0))[rank];
 }
 
 // Returns the session with a rank that takes part in this chunk, or 0. Every active rank takes part in the
@@ -207,7 +212,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) along_send(const __grid_co
   for_each_piece(tokens, 1, 0, [&](uint32_t token, uint32_t) { push_token(a, token); });
   if (a.along == EPM_DISPATCH_ALONG) {
     if (a.chunk == 0) blank_delivery(a);
-    pack_tokens(a, tokens, 0);
+    pack_tokens(a, tokens, 0, false);
   }
   if (last_block(a)) push_headers(a);
 }
@@ -229,6 +234,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) along_admit(const __grid_c
   }
   if (rank != 0) return;
   at<uint32_t>(a.first_record)[a.ranks] = at<epm_area>(a.state)->records = total;
+  if (overwritten(a)) store_now(&at<epm_status>(a.status)->bad_routes, 1u);
   if (routes_head(a).rows > a.row_capacity)
     store_now(&at<epm_status>(a.status)->bad_rows, uint64_t{a.row_capacity} << 32 | routes_head(a).rows);
 }

@@ -13,6 +13,7 @@ func (e *engine) areaArgs(i int) kernelArgs {
 	return kernelArgs{
 		group: private(e.state.group), peers: private(e.state.peers), waited_ns: private(e.state.waited),
 		status: u64(e.status.address), peer_status: u64(e.status.peersAddress),
+		pieces_done: private(e.state.piecesDone), no_routes: private(e.NoRoutes),
 
 		rank: u32(e.rank), ranks: u32(e.Ranks), experts: u32(e.Experts), max_local: u32(e.MaxLocal),
 		topk: u32(e.TopK), max_tokens: u32(e.MaxTokens),
@@ -60,7 +61,7 @@ func (e *engine) setCall(a *kernelArgs, c *device.Call) {
 	a.routes, a.routes_sources, a.routes_runs = routes, routes+u64(kept.Sources), routes+u64(kept.Runs)
 	a.routes_counts, a.routes_offsets = routes+u64(kept.Counts), routes+u64(kept.Offsets)
 	a.routes_slots = routes + u64(e.RoutesBytes(c.FirstToken()))
-	a.chunk, a.row_capacity, a.unweighted = u32(c.Chunk), u32(c.RowCapacity), flag(c.Unweighted)
+	a.routes_id, a.chunk, a.row_capacity, a.unweighted = u32(c.RoutesID), u32(c.Chunk), u32(c.RowCapacity), flag(c.Unweighted)
 	a.row_gradients, a.slot_gradients = at(c.RowGradients), at(c.SlotGradients)
 }
 

@@ -1,5 +1,5 @@
 // Combine send: put the experts' outputs where each source will read them, then signal.
-#include "signal.cuh"
+#include "ready.cuh"
 #include "sum.cuh"
 
 namespace epm {
@@ -71,6 +71,19 @@ EPM_INLINE void push_gradients(const epm_args& a, const TokenRows& rows, uint2 o
   }
 }
 
+// One block tells the proxy which peers will have outputs, so it can send each record's once they are in
+// place.
+EPM_INLINE void announce_outputs(const epm_args& a) {
+  if (!at<epm_area>(a.state)->open) return;
+#pragma unroll 1
+  for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
+    const epm_peer& peer = peer_of(a, rank);
+    const epm_peer_step& step = peer.step[a.area];
+    if (peer.sent && load_fresh(&peer.session) && accepted(step) && step.combine_latch == EPM_UNDECIDED)
+      announce(a, peer, EPM_COMBINE);
+  }
+}
+
 template <bool kFP8>
 EPM_INLINE void send_outputs(const epm_args& a) {
   wait_for_last_kernel();
@@ -82,14 +95,24 @@ EPM_INLINE void send_outputs(const epm_args& a) {
     if (blockIdx.x == 0) signal_combine(a);  // no row has to move
     return;
   }
-  for_each_received(a, sums ? a.sum_bytes : EPM_COPY_BYTES, [&](uint32_t record, uint32_t piece) {
+  const bool stamps = has_proxy(a) && !a.along;
+  const uint32_t piece_bytes = sums ? a.sum_bytes : EPM_COPY_BYTES;
+  if (stamps && blockIdx.x == 0) announce_outputs(a);
+  for_each_received(a, piece_bytes, [&](uint32_t record, uint32_t piece) {
     const TokenRows rows = TokenRows::load(a, record);
     const uint2 origin = at<uint2>(a.origins)[record];
     const uint64_t shift = mirror_shift && peer_of(a, origin.x).mirrored ? mirror_shift : 0;
     if (a.gradients && piece == 0) push_gradients(a, rows, origin);
     sums ? sum_slots<kFP8>(a, rows, origin, piece, shift) : return_rows<kFP8>(a, rows, origin, piece, shift);
+    if (!stamps) return;
+    const uint2 again = __ldcg(at<uint2>(a.origins) + record);  // to keep it would take two more registers
+    if (peer_of(a, again.x).sent)
+      count_piece(a, again.x, again.y, divide_up(a.output.payload_bytes, piece_bytes));
   });
-  if (a.ranks > 1 && last_block(a)) signal_combine(a);
+  if (a.ranks > 1 && last_block(a)) {
+    signal_combine(a);
+    retire_stamp(a);
+  }
 }
 
 }  // namespace epm

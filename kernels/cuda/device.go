@@ -52,6 +52,9 @@ type Config struct {
 	// Phased promises that ranks which share this GPU take each half of a step in turn, so that no kernel ever
 	// waits. They then run the kernels of ranks that have a GPU each, which is how one GPU can time those.
 	Phased bool
+	// HostInboxes has rows from other hosts land in pinned host memory, even where a NIC could put them in the
+	// GPU's. It saves the GPU ep.Size.Inbox for each such peer.
+	HostInboxes bool
 }
 
 // Device is one GPU. It is safe for concurrent use, and several groups may share it.

@@ -45,7 +45,8 @@ EPM_INLINE void keep_head(const epm_args& a, const Plan& plan) {
   }
   most = __reduce_max_sync(kAllLanes, most);
   if (lane() == 0)
-    *at<epm_routes_head>(a.routes) = {routes_serial(a), tokens, plan.experts, plan.rows_used(), most};
+    *at<epm_routes_head>(a.routes) = {routes_serial(a), tokens, plan.experts,
+                                      plan.rows_used(), most,   a.routes_id};
 }
 
 // One warp does for what follows the last expert what publish_expert does for each.

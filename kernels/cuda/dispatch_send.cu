@@ -5,6 +5,19 @@
 
 namespace epm {
 
+// One block tells the proxy that the headers and records are there, so it can send each token once it is
+// packed.
+EPM_INLINE void announce_records(const epm_args& a) {
+#pragma unroll 1
+  for (uint32_t rank = threadIdx.x; rank < a.ranks; rank += blockDim.x) {
+    const epm_peer& peer = peer_of(a, rank);
+    if (!peer.sent || !load_fresh(&peer.session)) continue;
+    epm_header_tail& tail = tail_of(a, peer.their_inbox);
+    tail.row_stride = a.dispatched.stride, tail.record_words = a.record_words;
+    announce(a, peer, EPM_DISPATCH);
+  }
+}
+
 // One block signals every active peer. Only a proxy and a step that keeps its routes need the header's tail.
 EPM_INLINE void signal_peers(const epm_args& a, uint32_t tokens) {
 #pragma unroll 1
@@ -40,7 +53,15 @@ extern "C" __global__ void __launch_bounds__(1024, 1) dispatch_send(const __grid
 
   // If the grid has no other blocks, those that number also pack.
   const uint32_t exempt_blocks = a.numbering_blocks < gridDim.x ? a.numbering_blocks : 0;
-  if (blockIdx.x < a.numbering_blocks) number_slots(a, tokens);
-  if (blockIdx.x >= exempt_blocks && !a.count_only) pack_tokens(a, tokens, exempt_blocks);
-  if (a.ranks > 1 && last_block(a)) signal_peers(a, tokens);
+  if (blockIdx.x < a.numbering_blocks) {
+    number_slots(a, tokens);
+    if (has_proxy(a) && !a.count_only) {
+      if (last_of(a.state + offsetof(epm_area, numberers_done), a.numbering_blocks)) announce_records(a);
+    }
+  }
+  if (blockIdx.x >= exempt_blocks && !a.count_only) pack_tokens(a, tokens, exempt_blocks, has_proxy(a));
+  if (a.ranks > 1 && last_block(a)) {
+    signal_peers(a, tokens);
+    retire_stamp(a);
+  }
 }

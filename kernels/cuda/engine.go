@@ -20,11 +20,15 @@ type engine struct {
 	stream  uintptr // our own, on which no kernel ever waits
 	undo    []func() error
 
-	hostWindow func() ([]byte, error)
-	window     uintptr
-	mirror     device.Attachment // hostWindow pinned, once a peer needs that of a device window
-	mirrored   []bool            // by rank: whether it does
-	shared     []byte            // how a peer imports a device window
+	hostWindow    func() ([]byte, error)
+	window        uintptr
+	mirror        device.Attachment // hostWindow pinned, once a peer needs that of a device window
+	mirrored      []bool            // by rank: whether it does
+	shared        []byte            // how a peer imports a device window
+	forNIC        bool              // the window was made for GPUDirect RDMA
+	sent          []bool            // by rank: whether it is sent copies
+	stamps        []byte            // pinned, once any is
+	stampsAddress uintptr
 
 	private uintptr // In, then the state
 	state   stateLayout
@@ -42,6 +46,7 @@ type engine struct {
 // stateLayout places what only kernels need, after the private memory.
 type stateLayout struct {
 	group, peers, waited int
+	piecesDone, probed   int
 	area                 [wire.MaxAreas]struct{ state, carries, firstRecord, inboxes, origins int }
 	zeroed, end          int // what lies before zeroed starts as 0
 }
@@ -49,7 +54,7 @@ type stateLayout struct {
 func layOutState(l *wire.Layout) (s stateLayout) {
 	at := wire.Cursor(l.PrivateBytes)
 	s.group, s.peers = at.Take(sizeOf[groupState]()), at.Take(l.Ranks*sizeOf[peerEntry]())
-	s.waited = at.Take(8 * l.Ranks)
+	s.waited, s.piecesDone, s.probed = at.Take(8*l.Ranks), at.Take(4*stampCount(l)), at.Take(4)
 	for i := range l.Areas {
 		a := &s.area[i]
 		a.state, a.carries = at.Take(sizeOf[areaState]()), at.Take(4*(l.Ranks+l.MaxReplicas()))
@@ -73,7 +78,7 @@ func (d *Device) NewEngine(setup device.Setup) (device.Engine, error) {
 	}
 	e := &engine{
 		Layout: setup.Layout, device: d, context: d.context, rank: setup.Rank, hostWindow: setup.HostWindow,
-		mirrored: make([]bool, setup.Layout.Ranks), state: layOutState(setup.Layout),
+		mirrored: make([]bool, setup.Layout.Ranks), sent: make([]bool, setup.Layout.Ranks), state: layOutState(setup.Layout),
 		geometry: d.geometry, discard: setup.Discard,
 	}
 	for _, stage := range []func() error{e.checkRoom, e.allocate, e.allocateWindow, e.createEvents, e.initialize} {
@@ -183,9 +188,9 @@ func (e *engine) allocateWindow() (err error) {
 		if err != nil {
 			return err
 		}
-		e.window, e.shared = window.Address(), window.Descriptor()
+		e.window, e.shared, e.forNIC = window.Address(), window.Descriptor(), window.memory.ForNIC
 		e.onClose(func() error { window.Close(); return nil })
-		return nil
+		return upload(e.context, e.window+uintptr(e.Probe), wire.Probe(), e.stream)
 	}
 	e.window, err = e.alloc(e.WindowBytes)
 	return err

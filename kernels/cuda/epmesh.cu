@@ -7,3 +7,4 @@
 #include "combine_send.cu"
 #include "dispatch_receive.cu"
 #include "dispatch_send.cu"
+#include "probe.cu"

@@ -13,7 +13,7 @@ var kernelNames = [device.KernelCount]string{
 	device.CombineCopy: "combine_copy", device.CombineSend: "combine_send", device.CombineReceive: "combine_receive",
 	device.CombineSendFP8: "combine_send_fp8", device.CombineReceiveFP8: "combine_receive_fp8",
 	device.AlongSend: "along_send", device.AlongAdmit: "along_admit", device.AlongScatter: "along_scatter",
-	device.AlongFinish: "along_finish", device.WriteActive: "write_active",
+	device.AlongFinish: "along_finish", device.WriteActive: "write_active", device.CheckProbe: "check_probe",
 }
 
 // capturesDependentLaunches is the first driver that can put a programmatic dependent launch in a graph.

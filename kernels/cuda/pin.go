@@ -1,6 +1,7 @@
 package cuda
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -37,6 +38,18 @@ func (e *engine) Pin(host []byte) (device.Attachment, error) {
 		return nil, err
 	}
 	return p, nil
+}
+
+// allocPinned returns zeroed host memory, and the address by which kernels know it.
+func allocPinned(context *launcher.Context, bytes int) (memory []byte, address uintptr, err error) {
+	if memory, err = context.HostAlloc(bytes); err != nil {
+		return nil, 0, err
+	}
+	if address, err = context.DevicePointer(memory); err != nil {
+		return nil, 0, errors.Join(err, context.FreeHost(memory))
+	}
+	clear(memory)
+	return memory, address, nil
 }
 
 func register(on *launcher.Context, host []byte) error {

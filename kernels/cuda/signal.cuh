@@ -16,16 +16,18 @@ EPM_INLINE uint64_t signal_value(uint32_t session, uint32_t count) {
   return uint64_t{session} << 32 | static_cast<uint32_t>(count << 1);
 }
 
-// Returns true, to all its threads, in the last block of the grid to get here.
+// Returns true, to all its threads, in the last of so many blocks to get here.
 // What the other blocks did before is then ordered before what that block does next.
-EPM_INLINE bool last_block(const epm_args& a) {
+EPM_INLINE bool last_of(uint64_t counter, uint32_t blocks) {
   __shared__ uint32_t last;
   __syncthreads();
-  if (threadIdx.x == 0) {
-    last = count_arrival(a.state + offsetof(epm_area, blocks_done), gridDim.x - 1) == gridDim.x - 1;
-  }
+  if (threadIdx.x == 0) last = count_arrival(counter, blocks - 1) == blocks - 1;
   __syncthreads();
   return last;
+}
+
+EPM_INLINE bool last_block(const epm_args& a) {
+  return last_of(a.state + offsetof(epm_area, blocks_done), gridDim.x);
 }
 
 // Whether a peer's rows were taken in this step's dispatch.
@@ -145,7 +147,7 @@ EPM_INLINE bool await_peer(const epm_args& a, uint32_t rank, uint32_t half) {
   epm_peer_step& step = peer.step[a.area];
   epm_peer_status& status = status_of(a, rank);
   uint32_t* latch = half == EPM_DISPATCH ? &step.dispatch_latch : &step.combine_latch;
-  const uint64_t inbox = peer.inbox, word = inbox + 8 * (half + a.area), start = now_ns();
+  const uint64_t inbox = peer.inbox, word = inbox + peer.signals_at + 8 * (half + a.area), start = now_ns();
   const uint32_t session = load_fresh(&peer.session), count = step.count;
   uint32_t decided = load_fresh(latch), seen = session ? EPM_UNDECIDED : EPM_ABSENT;
 

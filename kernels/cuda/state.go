@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
 	"unsafe"
 
@@ -31,7 +32,7 @@ func (e *engine) peerEntry(p device.Peer) peerEntry {
 	entry := peerEntry{
 		session: u32(p.Session), inbox: u64(p.Inbox), their_inbox: u64(p.TheirInbox),
 		return_rows: u32(p.View.ReturnRows), record_rows: u32(p.View.RecordRows),
-		sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.HasDeviceWindow()),
+		signals_at: u32(p.SignalsAt), sent: flag(p.Sent), mirrored: flag(p.ReadsHost && e.HasDeviceWindow()),
 	}
 	for i := range e.Areas {
 		entry.outbox[i], entry.returns[i] = u64(p.Rows)+u64(p.View.Outbox[i]), u64(p.Rows)+u64(p.View.Returns[i])
@@ -47,15 +48,21 @@ func (e *engine) SetPeer(rank int, p device.Peer) error {
 	}
 	e.geometry.HostInboxes = e.geometry.HostInboxes || p.HostInbox
 	entry := e.peerEntry(p)
-	e.mirrored[rank] = entry.mirrored != 0
-	var shift u64 // the first field of the group's state
+	e.mirrored[rank], e.sent[rank] = entry.mirrored != 0, p.Sent
+	var shift, stamps u64 // the first fields of the group's state
+	if slices.Contains(e.sent, true) {
+		if err := e.allocateStamps(); err != nil {
+			return err
+		}
+		stamps = u64(e.stampsAddress)
+	}
 	if slices.Contains(e.mirrored, true) {
 		if err := e.pinMirror(); err != nil {
 			return err
 		}
 		shift = u64(e.mirror.Address() - e.window)
 	}
-	return errors.Join(e.write(e.peerAt(rank), bytesOf(entry)), e.write(e.state.group, bytesOf(shift)))
+	return errors.Join(e.write(e.peerAt(rank), bytesOf(entry)), e.write(e.state.group, bytesOf(shift, stamps)))
 }
 
 func (e *engine) Revoke(theirInbox uintptr) error {
@@ -69,6 +76,21 @@ func (e *engine) pinMirror() (err error) {
 		}
 	}
 	return err
+}
+
+func stampCount(l *wire.Layout) int { return l.Areas * l.Ranks * l.MaxTokens }
+
+func (e *engine) allocateStamps() (err error) {
+	if e.stamps == nil {
+		if e.stamps, e.stampsAddress, err = allocPinned(e.context, 8*stampCount(e.Layout)); err == nil {
+			e.onClose(func() error { return e.context.FreeHost(e.stamps) })
+		}
+	}
+	return err
+}
+
+func (e *engine) Stamps(area, source int) []atomic.Uint64 {
+	return wire.Slice[atomic.Uint64](e.stamps, 8*(area*e.Ranks+source)*e.MaxTokens, e.MaxTokens)
 }
 
 func (e *engine) progressAt() int { return e.state.group + int(unsafe.Offsetof(groupState{}.steps)) }

@@ -27,13 +27,9 @@ func newStatusBlock(context *launcher.Context, l *wire.Layout) (m *statusBlock, 
 	var at wire.Cursor
 	group, peers, lost := at.Take(sizeOf[groupStatus]()), at.Take(l.Ranks*sizeOf[peerStatus]()), at.Take(4*wire.MaxTokens)
 	m = &statusBlock{experts: l.Experts}
-	if m.memory, err = context.HostAlloc(int(at)); err != nil {
+	if m.memory, m.address, err = allocPinned(context, int(at)); err != nil {
 		return nil, err
 	}
-	if m.address, err = context.DevicePointer(m.memory); err != nil {
-		return nil, errors.Join(err, context.FreeHost(m.memory))
-	}
-	clear(m.memory)
 	m.group, m.peers = wire.At[groupStatus](m.memory, group), wire.Slice[peerStatus](m.memory, peers, l.Ranks)
 	m.lost = wire.Slice[uint32](m.memory, lost, wire.MaxTokens)
 	m.peersAddress, m.lostAddress = m.address+uintptr(peers), m.address+uintptr(lost)
@@ -114,6 +110,9 @@ func (m *statusBlock) TakeRefusal() (err error) {
 	}
 	if count := take64(&m.group.bad_count); count != 0 {
 		err = errors.Join(err, device.BadCount(int32(count), int(count<<1>>33)))
+	}
+	if take32((*uint32)(&m.group.bad_routes)) != 0 {
+		err = errors.Join(err, device.ErrOverwritten)
 	}
 	if rows := take64(&m.group.bad_rows); rows != 0 {
 		err = errors.Join(err, device.BadRows(int(rows>>32), int(uint32(rows))))

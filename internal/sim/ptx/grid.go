@@ -32,6 +32,8 @@ type Launch struct {
 	StepLimit int
 	Stop      *atomic.Bool // optional; once it is set, Run returns ErrStopped
 	Meter     *Meter       // optional; Run adds the launch's accesses to it
+	// ReleasePause is how long the whole grid stands still after a store that releases.
+	ReleasePause time.Duration
 }
 
 type block struct {

@@ -2,6 +2,7 @@ package ptx
 
 import (
 	"math/bits"
+	"time"
 	"unsafe"
 )
 
@@ -156,6 +157,9 @@ func store[T integer](w *warp, in *instr, mask uint32) {
 				*element[T](p, k) = T(s[lane] ^ key)
 			}
 		}
+	}
+	if a.orders && w.grid.ReleasePause > 0 {
+		time.Sleep(w.grid.ReleasePause)
 	}
 }
 
