@@ -15,6 +15,7 @@ import (
 	"github.com/epmesh/epmesh/ep"
 	"github.com/epmesh/epmesh/internal/wire"
 	"github.com/epmesh/epmesh/kernels/cuda"
+	"github.com/epmesh/epmesh/kernels/cuda/launcher"
 )
 
 const (
@@ -26,9 +27,24 @@ const (
 func onNIC(t *testing.T, config ep.Config, ranks int, test func(*testing.T, *cluster, *nic)) {
 	t.Helper()
 	onBackends(t, []string{"device/direct"}, func(t *testing.T, b backend) {
+		skipWithoutGPUDirect(t)
 		c := newCluster(t, b, config, ranks)
 		test(t, c, c.transport.(*nic))
 	})
+}
+
+func skipWithoutGPUDirect(t *testing.T) {
+	driver, err := launcher.Load(internalKey)
+	require.NoError(t, err)
+	gpu, err := driver.Open(0)
+	require.NoError(t, err)
+	defer gpu.Close()
+	memory, err := gpu.CreateForNIC(1)
+	require.NoError(t, err)
+	require.NoError(t, memory.Close())
+	if !simulated && (!memory.ForNIC || !gpu.OrdersRemoteWrites && !gpu.CanFlushRemoteWrites) {
+		t.Skip("the driver has no GPUDirect RDMA")
+	}
 }
 
 // rowPaths counts the bytes of steps that leave GPU memory, and those that land there.
@@ -152,6 +168,22 @@ func TestASelfTestThatLosesADemandedWayRefusesThePeer(t *testing.T) {
 			err := r.join(c.members)
 			require.ErrorIs(r, err, channels.ErrMismatch)
 			require.ErrorContains(r, err, "rank 1 accepts only the way inproc-direct, but its way to rank 0 would be inproc-staged")
+		})
+	})
+}
+
+func TestASelfTestThatBreaksTheChannelIsNamedInTheError(t *testing.T) {
+	onNIC(t, small, 2, func(t *testing.T, c *cluster, n *nic) {
+		n.before = func(p *put) bool {
+			p.failure = errors.New("remote access error")
+			return true
+		}
+		c.members = sequence(2)
+		c.add(c.members...)
+		c.each(func(r *rank) {
+			err := r.join(c.members)
+			require.ErrorIs(r, err, channels.ErrGone)
+			require.ErrorContains(r, err, "during a self-test of GPUDirect RDMA")
 		})
 	})
 }

@@ -37,6 +37,7 @@ type put struct {
 	pieces   []piece
 	word     int
 	signal   uint64
+	failure  error // if set, it breaks the channel
 }
 
 type piece struct {
@@ -183,7 +184,7 @@ func (o *nicSender) Send(source link.Region, spans []link.Span, word int, signal
 			o.Sender.Send(loose{bytes: s.bytes}, []link.Span{{To: s.at, Bytes: len(s.bytes)}}, word, 0)
 		}
 	}
-	if err != nil {
+	if err = errors.Join(err, p.failure); err != nil {
 		go o.link.broken(err)
 		return
 	}

@@ -144,10 +144,10 @@ func (b *gpuBackend) checkProbe(address uintptr) error {
 func (b *gpuBackend) directSource(h *handshake, tested bool) link.Region {
 	sender, ok := h.peer.Link.(link.GPUSender)
 	switch {
-	case !ok || b.gpu.Share() == nil || !sender.SendsFromGPU():
+	case !ok || !sender.SendsFromGPU():
 		h.undirect = cause{Text: "the transport cannot send from GPU memory"}
 		return nil
-	case !tested:
+	case !tested || b.gpu.Share() == nil:
 		return nil
 	case b.window != nil:
 		return b.window

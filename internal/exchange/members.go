@@ -199,6 +199,9 @@ func (m *members) Discard(rank int, why error) {
 	if p := g.sessions[rank].Load(); c == nil && p != nil && p.peer.Err() != nil {
 		why = p.peer.Err()
 	}
+	if c != nil {
+		why = c.blameSelfTest(why)
+	}
 	if m.faults = append(m.faults, mesh.Fault{Rank: rank, Err: why}); m.onFault != nil {
 		m.onFault()
 	}

@@ -132,6 +132,9 @@ func (h *handshake) judgeProbe(from probeSource) error {
 	case from == noProbe:
 		problem = "no self-test was run"
 	case !h.awaitProbe():
+		if err := h.peer.Err(); err != nil {
+			return err
+		}
 		v.Failure = "the probe of a self-test did not arrive in time"
 		problem, h.trial = v.Failure, nil // it stays open until the session ends, since the probe may yet land
 		if h.session.registered += l.HeadBytes; split {
@@ -162,6 +165,15 @@ func (h *handshake) judgeProbe(from probeSource) error {
 }
 
 const gpuDirectRemedy = ": GPUDirect RDMA needs nvidia-peermem or dma-buf, and neither ACS nor an IOMMU between the NIC and the GPU"
+
+// blameSelfTest adds to the error of a connection that ended while probes travelled. A NIC that is refused GPU
+// memory may break the channel, and then there is nothing to fall back on.
+func (h *handshake) blameSelfTest(why error) error {
+	if h.probe == noProbe || h.session.active.Load() || h.peer.Err() == nil {
+		return why
+	}
+	return fmt.Errorf("%w, during a self-test of GPUDirect RDMA: if that repeats, keep the windows in host memory", why)
+}
 
 func hostInbox(why string, fallback bool) cause {
 	return cause{"rows land in its host memory, since " + why, fallback}

@@ -104,8 +104,11 @@ func (e *engine) Import(descriptor []byte, bytes int) (device.Imported, error) {
 	if err == nil {
 		return imported{memory, "file descriptor"}, nil
 	}
-	if handle.Fabric == nil || !e.context.HasFabric {
+	if !e.context.HasFabric {
 		return nil, fmt.Errorf("%w; the driver gives no fabric handles", err)
+	}
+	if handle.Fabric == nil {
+		return nil, fmt.Errorf("%w; the owner has no fabric handle, which NVLink between hosts needs, and which takes an IMEX channel", err)
 	}
 	memory, fabricErr := e.context.ImportFabric(handle.Fabric, handle.Size)
 	switch {

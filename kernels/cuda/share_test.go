@@ -63,6 +63,7 @@ func TestAFailedImportSaysWhetherItWasOnlyForBeingOnAnotherHost(t *testing.T) {
 		"the driver gives no fabric handles": {sim.Traits{}, onAnotherHost, true},
 		"outside one NVLink domain":          {sim.Traits{Fabric: 2}, onAnotherHost, true},
 		"the same IMEX channel":              {sim.Traits{Fabric: 1, NoIMEX: true}, onAnotherHost, false},
+		"the owner has no fabric handle":     {sim.Traits{Fabric: 1}, func(h *sharedHandle) { h.Host, h.Fabric = "another", nil }, true},
 		"one network namespace":              {sim.Traits{}, func(h *sharedHandle) { h.Ticket.Password = h.Ticket.Socket }, false},
 		"too little memory":                  {sim.Traits{}, func(h *sharedHandle) { h.Size = 1 }, false},
 	} {
