@@ -68,7 +68,7 @@ func openGroup(to *handle, mesh handle, d *device, open func(*group) ([]*ep.Plac
 	g := new(group)
 	placements, err := open(g)
 	if err != nil {
-		return errors.Join(err, d.leave())
+		return total{errors.Join(err, d.leave())}
 	}
 	release, err := g.Hold(contract.Key{})
 	if err != nil {

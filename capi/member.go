@@ -150,7 +150,7 @@ func goSync(h handle, r *C.epmesh_sync_request, until *C.epmesh_wait, to **C.epm
 			return err
 		})
 		if err != nil {
-			return err
+			return total{err}
 		}
 		g.mu.Lock()
 		defer g.mu.Unlock()

@@ -87,12 +87,18 @@ func partialOf(err error) *ep.PartialError {
 // wentThrough reports whether a call has done its work, with or without some ranks.
 func wentThrough(err error) bool { return err == nil || partialOf(err) != nil }
 
+// total is the error of a call that has failed as a whole, even if only some ranks are to blame.
+type total struct{ error }
+
+func (t total) Unwrap() error { return t.error }
+
 func report(err error) C.int {
 	partial := partialOf(err)
+	_, isTotal := err.(total)
 	var status C.int
 	var causes C.uint64_t
 	for _, s := range statuses {
-		if s.kind == nil && partial != nil || s.kind != nil && errors.Is(err, s.kind) {
+		if s.kind == nil && partial != nil && !isTotal || s.kind != nil && errors.Is(err, s.kind) {
 			if causes |= 1 << s.status; status == C.EPMESH_OK {
 				status = s.status
 			}

@@ -14,18 +14,19 @@
 // These rules hold for every call:
 //
 // Errors. A call returns EPMESH_OK or another status, and epmesh_last_error then has the details. No call
-// aborts or prints. A pointer may be NULL only where that is said.
+// aborts or prints. An argument may be NULL only where that is said.
 //
-// Handles. A handle is a number that is checked on each use, and 0 is none. epmesh_close ends one of any
-// kind. Any thread may make any call, but the calls on one group run one at a time.
+// Handles. A handle is a number that is checked on each use, and 0 is none. epmesh_close ends any but a
+// step's. Any thread may make any call, but the calls on one group run one at a time.
 //
-// Structs. Zero a struct, and set its `size` to its sizeof: EPMESH_INIT does both. A field that is 0 has its
-// default. Such structs only grow, at the end, so a program works with every later library. An earlier
+// Structs. Zero a struct, and set its `size` to its sizeof: EPMESH_INIT does both. A field that is 0 or NULL has
+// its default. Such structs only grow, at the end, so a program works with every later library. An earlier
 // library refuses a field that it does not know with EPMESH_UNSUPPORTED, unless that is 0. The few structs
-// without a size never change. Every field takes 8 bytes, and a flag is 0 or 1.
+// without a size never change. Every number and pointer in them takes 8 bytes, and a flag is 0 or 1.
 //
 // Memory. The library keeps no pointer to a struct, list or text of the caller's after a call. What it returns
-// through a pointer to a pointer is one block, with all its lists and texts: give that to epmesh_free.
+// through a pointer to a pointer is one block, with all its lists and texts, or NULL after most errors: give that
+// to epmesh_free.
 //
 // Processes. The library starts threads when it is loaded, and cannot be unloaded. In a child of fork, every
 // call returns EPMESH_FORKED: load it after forking, or exec. Install signal handlers with SA_ONSTACK, since they
@@ -143,8 +144,8 @@ typedef struct epmesh_error {
   int64_t status;
   uint64_t causes;  // has the bit 1 << s for every status s that applies
   const char *text;
-  // With EPMESH_PARTIAL, in order: the ranks that failed or could not be reached, and this rank's tokens that
-  // lost a slot. The results of all other tokens are right.
+  // The ranks that a call of a group found failed or could not reach, and this rank's tokens that lost a slot, in
+  // order. With EPMESH_PARTIAL, the results of all other tokens are right.
   epmesh_list ranks, tokens;
 } epmesh_error;
 

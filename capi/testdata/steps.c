@@ -53,8 +53,8 @@ static void step_in_halves(int rank, epmesh_handle mesh) {
   epmesh_group_config demanding = small_group();
   demanding.name = "demanding", demanding.ways = "shm,rma";
   epmesh_handle refused_group;
-  REQUIRE(epmesh_group_open(mesh, &demanding, NULL, &refused_group) != EPMESH_OK);
-  REQUIRE(epmesh_last_error()->causes >> EPMESH_MISMATCH & 1);
+  FAILS(epmesh_group_open(mesh, &demanding, NULL, &refused_group), EPMESH_MISMATCH, "tcp");
+  REQUIRE(same_list(epmesh_last_error()->ranks, LIST(1 - rank)));
 }
 
 CASE(two_steps_overlap_with_late_weights_and_outputs_of_the_callers) {
