@@ -152,6 +152,14 @@ func TestMemoryThatCannotBeRegisteredIsStagedWithTheReason(t *testing.T) {
 	})
 }
 
+func TestATransportThatCannotSendFromAGPUSaysWhy(t *testing.T) {
+	onNIC(t, small, 2, func(t *testing.T, c *cluster, n *nic) {
+		n.unable = errors.New("its puts are emulated")
+		c.open(0, 1)
+		c.requireWay(0, 1, "inproc-staged", "the transport cannot send from GPU memory: its puts are emulated")
+	})
+}
+
 func TestASelfTestThatLosesADemandedWayRefusesThePeer(t *testing.T) {
 	config := small
 	config.Ways = []string{"inproc-direct"}

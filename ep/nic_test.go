@@ -24,6 +24,8 @@ type nic struct {
 	before func(*put) bool
 	// refusal, if set, is what RegisterGPU returns.
 	refusal error
+	// unable, if set, is why it has nothing to do with GPU memory.
+	unable error
 
 	tails sync.Map // of splitInbox, by its descriptor
 }
@@ -69,7 +71,8 @@ type nicLink struct {
 	broken     func(error)
 }
 
-func (*nicLink) SendsFromGPU() bool { return true }
+func (l *nicLink) SendsFromGPU() bool { return l.CheckGPU() == nil }
+func (l *nicLink) CheckGPU() error    { return l.nic.unable }
 
 // gpuRegion has no bytes that the host can touch.
 type gpuRegion struct {

@@ -3,6 +3,7 @@ package exchange
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"strings"
 
 	"github.com/epmesh/epmesh/internal/device"
@@ -146,6 +147,9 @@ func (b *gpuBackend) directSource(h *handshake, tested bool) link.Region {
 	switch {
 	case !ok || !sender.SendsFromGPU():
 		h.undirect = cause{Text: "the transport cannot send from GPU memory"}
+		if checker, ok := sender.(link.GPUChecker); ok {
+			h.undirect.Text += fmt.Sprint(": ", checker.CheckGPU())
+		}
 		return nil
 	case !tested || b.gpu.Share() == nil:
 		return nil

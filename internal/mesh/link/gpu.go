@@ -23,6 +23,12 @@ type GPUSender interface {
 	RegisterGPU(gpu GPU, address uintptr, bytes int) (Region, error)
 }
 
+// GPUChecker is a GPUSender that can say why it does not send from GPU memory.
+type GPUChecker interface {
+	// CheckGPU returns nil if SendsFromGPU is true.
+	CheckGPU() error
+}
+
 // SplitInboxes is a Link whose peer may be able to write to an inbox that lies in two regions.
 type SplitInboxes interface {
 	// OpenSplitInbox opens an inbox whose first bytes, the signals among them, are all of head, which is host
