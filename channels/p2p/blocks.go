@@ -113,7 +113,7 @@ func (l *conn) copyAsCaller(j *job) error {
 	}
 	e.copying.RUnlock()
 	e.mu.Lock()
-	return cmp.Or(l.ending, l.peerErr(), to.check(), from.check())
+	return cmp.Or(l.ending, l.peerErr(), e.checkCopy(to, from))
 }
 
 // awaitCallersCopies comes between marking memory dead and letting go of it.

@@ -45,6 +45,7 @@ type Endpoint struct {
 	pendingClosed bool
 
 	copying sync.RWMutex // read-locked by callers while they copy without mu
+	fence   atomic.Uint32
 
 	mu            sync.Mutex
 	lastID        uint64

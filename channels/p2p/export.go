@@ -31,6 +31,11 @@ func (e *Endpoint) word(m link.Mapping, rank, word int) *atomic.Uint64 {
 	return wire.At[atomic.Uint64](m.Bytes(), rank*lineBytes+8*word)
 }
 
+// endLease swaps the word, which unlike a store stays ahead of the writes that it allows on a weakly ordered CPU.
+func (e *Endpoint) endLease(m *memory, rank int, why uint64) {
+	e.word(m.allocation, rank, leaseWord).Swap(why)
+}
+
 // export lets the peer reach memory that is alive, unless it can already.
 func (l *conn) export(m *memory) error {
 	if _, exported := m.exports[l]; exported {
@@ -72,7 +77,7 @@ func (l *conn) endExport(m *memory) {
 		inbox.Close()
 	}
 	if m.dead == nil {
-		l.endpoint.word(m.allocation, l.rank, leaseWord).Store(leaseEnded)
+		l.endpoint.endLease(m, l.rank, leaseEnded)
 	}
 	delete(m.exports, l)
 }

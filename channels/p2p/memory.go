@@ -40,7 +40,7 @@ type memory struct {
 	sender  link.Sender
 }
 
-// check says why the memory must not be used. Called after a copy, it says whether that counts.
+// check says why the memory must not be used.
 func (m *memory) check() error {
 	if m.dead != nil || m.lease == nil {
 		return m.dead

@@ -104,7 +104,7 @@ func (e *Endpoint) release(m *memory) {
 	m.dead = releasedBy(e.rank)
 	e.awaitCallersCopies()
 	for l := range m.exports {
-		e.word(m.allocation, l.rank, leaseWord).Store(leaseReleased)
+		e.endLease(m, l.rank, leaseReleased)
 		l.post(&frame{kind: frameRevoke, region: m.id})
 	}
 	e.released = append(e.released, m)

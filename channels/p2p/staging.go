@@ -70,7 +70,13 @@ func (e *Endpoint) copy(to, from extents) error {
 			err = e.copyPinned(to, bounce)
 		}
 	}
-	return cmp.Or(err, to.check(), from.check())
+	return cmp.Or(err, e.checkCopy(to, from))
+}
+
+// checkCopy says whether a copy that has just been made counts.
+func (e *Endpoint) checkCopy(to, from extents) error {
+	e.fence.Add(1) // a weakly ordered CPU could otherwise read the leases before the bytes
+	return cmp.Or(to.check(), from.check())
 }
 
 // copyPinned enqueues each range on its own GPU, and then waits for all of those.

@@ -24,8 +24,13 @@ func Alloc(bytes int) ([]byte, error) {
 	return memory, nil
 }
 
-// PreferHugePages asks for huge pages, which the kernel is free to refuse.
-func PreferHugePages(memory []byte) { _ = unix.Madvise(memory, unix.MADV_HUGEPAGE) }
+// PreferHugePages asks for huge pages of 2 MiB, which the kernel is free to refuse. With 64 KiB pages, as on many arm64
+// hosts, a huge one has 512 MiB, and touching a few rows of a worst-case buffer would commit all of it.
+func PreferHugePages(memory []byte) {
+	if os.Getpagesize() == 4096 {
+		_ = unix.Madvise(memory, unix.MADV_HUGEPAGE)
+	}
+}
 
 // Free releases memory from Alloc.
 func Free(memory []byte) { _ = unix.Munmap(memory) } // fails only for memory that is not from Alloc
