@@ -53,7 +53,7 @@ func (g Generated) Row(row []uint16, rank, token int) error {
 func Gains(experts int) []float32 {
 	gains := make([]float32, experts)
 	for expert := range gains {
-		gains[expert] = 0.5 + float32(expert*37%251)/256
+		gains[expert] = float32(128+expert*37%251) / 256
 	}
 	return gains
 }
