@@ -88,7 +88,8 @@ func (r *Rank) transport() channels.Transport {
 	if s.Store == "" {
 		transport.Devices = "lo"
 	}
-	if s.Device == CUDA {
+	// On one host auto sends nothing through a NIC, and need not depend on its NICs reaching each other.
+	if s.Device == CUDA && (way != ucx.Auto || !s.OnOneHost()) {
 		transport.GPU = r.Device.GPU.PCIAddress()
 	}
 	return transport
