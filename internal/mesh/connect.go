@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -27,12 +28,12 @@ type hello struct {
 	Token         string // tells one incarnation from the next
 	Settings      []link.Setting
 	WorkerAddress []byte
+	NoRoom        string `json:",omitempty"` // why the speaker refuses the connection
 }
 
 type welcome struct {
 	hello
 	Crossed bool
-	NoRoom  string `json:",omitempty"` // why the call is refused
 }
 
 func (m *Mesh) hello() hello {
@@ -118,7 +119,7 @@ func (m *Mesh) awaitOne(ctx context.Context, rank int, before slot) (*Peer, erro
 		select {
 		case <-changed:
 		case <-ctx.Done():
-			return nil, last
+			return nil, m.whyAbsent(rank, before, last)
 		case <-retry.C:
 			err := m.dial(ctx, rank)
 			if isRefusal(err) {
@@ -131,6 +132,20 @@ func (m *Mesh) awaitOne(ctx context.Context, rank int, before slot) (*Peer, erro
 			retry.Reset(pause)
 		}
 	}
+}
+
+// whyAbsent puts what happened to a rank's channels, whichever end had called, before the outcome of our last call.
+func (m *Mesh) whyAbsent(rank int, before slot, lastCall error) error {
+	m.mu.Lock()
+	now := m.slots[rank]
+	m.mu.Unlock()
+	switch {
+	case now.failure != before.failure && now.failure != nil:
+		return *now.failure
+	case now.opening:
+		return m.advise(errStalled)
+	}
+	return lastCall
 }
 
 func (m *Mesh) dial(ctx context.Context, rank int) error {
@@ -167,13 +182,15 @@ func (m *Mesh) dial(ctx context.Context, rank int) error {
 
 	var reply welcome
 	err = within(ctx, conn, func() error {
-		if err := m.checkRoom(rank); err != nil {
-			return err
+		greeting, noRoom := m.hello(), m.checkRoom(rank)
+		if noRoom != nil { // the peer is told, or it would only find this rank absent
+			greeting.NoRoom = noRoom.Error()
 		}
-		if err := writeJSON(conn, topicHello, m.hello()); err != nil {
-			return err
+		err := writeJSON(conn, topicHello, greeting)
+		if err == nil {
+			err = readJSON(conn, topicWelcome, &reply)
 		}
-		if err := readJSON(conn, topicWelcome, &reply); err != nil {
+		if err := cmp.Or(noRoom, err); err != nil {
 			return err
 		}
 		if err := Compare(m.Rank(), m.settings, rank, reply.Settings); err != nil {
@@ -229,6 +246,9 @@ func (m *Mesh) answer(conn net.Conn) error {
 			return err
 		}
 		refusal := Compare(m.Rank(), m.settings, caller.Rank, caller.Settings)
+		if refusal == nil && caller.NoRoom != "" {
+			refusal = Explain(errNoRoom, "%s", caller.NoRoom)
+		}
 		known := m.CheckRanks(caller.Rank) == nil && caller.Rank != m.Rank()
 		admitted = known && refusal == nil && m.admit(caller)
 		welcomed := admitted && !m.isStale(ctx, caller)

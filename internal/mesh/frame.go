@@ -21,6 +21,7 @@ const (
 	topicHello   = "hello"
 	topicWelcome = "welcome"
 	topicReady   = "ready"
+	topicFailed  = "failed"
 	topicProbe   = "probe"
 	topicBlocked = "blocked"
 	topicAlive   = "alive"

@@ -71,6 +71,8 @@ type Mesh struct {
 type slot struct {
 	peer               *Peer // the latest connection, perhaps a failed one
 	dialing, accepting bool
+	opening            bool   // its channels
+	failure            *error // of the last attempt at that
 	refusal            error
 	refusals           int
 }

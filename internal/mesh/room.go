@@ -3,14 +3,23 @@ package mesh
 import (
 	"errors"
 	"slices"
+
+	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
 // errNoRoom is for a rank whose limits allow it no further peer.
 var errNoRoom = errors.New("no room for a peer")
 
-// checkRoom refuses a rank that comes late, or comes again, if the driver has no room for it beside the others that
-// are connecting. It must come before either end opens a channel: UCX can abort when it has no socket for one.
+// checkRoom refuses a rank for which the driver has no room. It must come before either end opens a channel: UCX
+// can abort or hang when it has no socket or no locked memory for one.
 func (m *Mesh) checkRoom(rank int) error {
+	if driver, ok := m.driver.(link.Fallible); ok {
+		if err := driver.CheckReady(); err != nil {
+			return Explain(errNoRoom, "rank %d cannot connect: %v", m.Rank(), err)
+		}
+	}
+
+	// A rank that comes late, or comes again, needs room beside the others that are connecting.
 	if slices.Contains(m.Members(), rank) && m.Peer(rank) == nil {
 		return nil
 	}

@@ -15,6 +15,14 @@ type Options struct {
 	Logger   *slog.Logger // never nil
 }
 
+// Fallible is a Driver on a network that may be set up wrongly.
+type Fallible interface {
+	// CheckReady returns why the driver must not connect to any peer now, if it must not.
+	CheckReady() error
+	// Advice says what to check when a peer's control connection works and its channels do not.
+	Advice() string
+}
+
 // Setting is something that all ranks must agree on.
 type Setting struct{ Name, Value string }
 
