@@ -3,22 +3,6 @@
 #include <stddef.h>
 #include <stdio.h>
 #include <time.h>
-#include <ucs/debug/log_def.h>
-
-#include "_cgo_export.h"
-
-static ucs_log_func_rc_t take_log(const char *file, unsigned line, const char *function,
-                                  ucs_log_level_t level, const ucs_log_component_config_t *component,
-                                  const char *format, va_list args) {
-  if (level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
-  if (level > component->log_level) return UCS_LOG_FUNC_RC_STOP;
-  char text[1024];
-  vsnprintf(text, sizeof text, format, args);
-  epmeshUCXLog(level <= UCS_LOG_LEVEL_WARN, text);
-  return UCS_LOG_FUNC_RC_STOP;
-}
-
-void epm_catch_log(void) { ucs_log_push_handler(take_log); }
 
 ucs_status_t epm_open_context(ucp_config_t *config, ucp_context_h *context) {
   const ucp_params_t params = {
@@ -59,6 +43,20 @@ ucs_status_t epm_open_worker(ucp_context_h context, epm_gate *gates, epm_worker 
   return status;
 }
 
+unsigned epm_turn(epm_worker *worker) {
+  epm_call_depth++;
+  const unsigned moved = epm_progress(worker->handle);
+  epm_call_depth--;
+  return moved;
+}
+
+ucs_status_t epm_arm(epm_worker *worker) {
+  epm_call_depth++;
+  const ucs_status_t status = ucp_worker_arm(worker->handle);
+  epm_call_depth--;
+  return status;
+}
+
 static void note_failure(void *arg, ucp_ep_h ep, ucs_status_t status) {
   epm_channel *channel = arg;
   channel->failure = status;
@@ -76,6 +74,28 @@ ucs_status_t epm_open_channel(epm_worker *worker, const void *address, epm_chann
   channel->worker = worker;
   channel->socket = -1;
   return epm_create_endpoint(worker->handle, &params, &channel->ep);
+}
+
+// This is ucp_ep_attr_t as UCX 1.14 has it, spelled out so that a binary built on 1.13 can ask a later
+// library. A library that is older leaves the lanes as they are.
+typedef struct {
+  uint64_t field_mask;
+  char name[UCP_ENTITY_NAME_MAX];
+  struct sockaddr_storage local, remote;
+  epm_lane *lanes;
+  unsigned lane_count;
+  size_t lane_size;
+} endpoint_attributes;
+
+int epm_query_lanes(epm_channel *channel, epm_lane lanes[EPM_MAX_LANES]) {
+  enum { kTransportsField = 1 << 3 };
+  union {
+    endpoint_attributes ours;
+    ucp_ep_attr_t theirs;
+  } attr = {
+      .ours = {kTransportsField, .lanes = lanes, .lane_count = EPM_MAX_LANES, .lane_size = sizeof *lanes}};
+  lanes[0].transport = NULL;
+  return ucp_ep_query(channel->ep, &attr.theirs) == UCS_OK && lanes[0].transport ? attr.ours.lane_count : 0;
 }
 
 // Progresses the worker until a request is done, or for two seconds, and frees it.
@@ -101,7 +121,15 @@ int epm_close_channel(epm_channel *channel) {
   }
   const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
-  const int closed = finish(channel->worker, ucp_ep_close_nbx(channel->ep, &param));
+  int closed = finish(channel->worker, ucp_ep_close_nbx(channel->ep, &param));
+  while (channel->earlier_count > 0) {
+    void *request = channel->earlier[--channel->earlier_count];
+    if (closed) {
+      closed = finish(channel->worker, request);
+    } else {
+      ucp_request_free(request);
+    }
+  }
   return finish(channel->worker, channel->request) && closed;
 }
 
@@ -118,7 +146,7 @@ ucs_status_t epm_unpack_key(epm_worker *worker, const void *address, const void 
 
 static ucs_status_t track(epm_channel *channel, ucs_status_ptr_t result) {
   if (!UCS_PTR_IS_PTR(result)) return UCS_PTR_STATUS(result);
-  if (channel->request) ucp_request_free(channel->request);  // it goes on, and a later flush covers it
+  if (channel->request) channel->earlier[channel->earlier_count++] = channel->request;
   channel->request = result;
   return UCS_INPROGRESS;
 }
@@ -153,43 +181,89 @@ static ucs_status_t post_puts(epm_channel *channel) {
   const ucp_request_param_t param = {.op_attr_mask = m->source ? UCP_OP_ATTR_FIELD_MEMH : 0,
                                      .memh = m->source};
   for (int i = 0; i < m->head.spans; i++) {
-    const uint64_t span = m->head.span[i];
+    const uint64_t span = m->head.span[i], to = span >> EPM_SPAN_SHIFT;
+    const int in_tail = m->tail.key && to >= m->tail_at;
     const ucs_status_t status =
         track(channel, ucp_put_nbx(channel->ep, (void *)m->from[i], span_size(span),
-                                   m->inbox + (span >> EPM_SPAN_SHIFT), m->rkey, &param));
+                                   in_tail ? m->tail.address + (to - m->tail_at) : m->inbox.address + to,
+                                   in_tail ? m->tail.key : m->inbox.key, &param));
     if (status < 0) return status;
   }
-  return channel->request ? UCS_INPROGRESS : UCS_OK;
+  return UCS_OK;
+}
+
+static const ucp_request_param_t kPlain = {0};
+
+// Reads a byte of each of the inbox's regions. A read does not pass the writes that went before it to the
+// same memory, neither in the NIC nor on PCIe, so when it is back they have landed.
+static ucs_status_t post_reads(epm_channel *channel) {
+  const epm_target *targets[] = {&channel->message.inbox, &channel->message.tail};
+  for (int i = 0; i < 2 && targets[i]->key; i++) {
+    const ucs_status_t status = track(channel, ucp_get_nbx(channel->ep, &channel->read_back[i], 1,
+                                                           targets[i]->address, targets[i]->key, &kPlain));
+    if (status < 0) return status;
+  }
+  return UCS_OK;
+}
+
+static ucs_status_t post(epm_channel *channel) {
+  const epm_message *m = &channel->message;
+  ucs_status_t status = UCS_OK;
+  switch (m->kind) {
+    case EPM_SEND:
+      return post_send(channel);
+    case EPM_PUT:
+      return post_puts(channel);
+    case EPM_READ_BACK:
+      return post_reads(channel);
+    case EPM_WIRE_UP: {  // asking for a reply endpoint makes UCX introduce the two ends now
+      const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                         .flags = UCP_AM_SEND_FLAG_REPLY};
+      status = track(channel, ucp_am_send_nbx(channel->ep, EPM_MESSAGE_ID, NULL, 0, NULL, 0, &param));
+      break;
+    }
+    case EPM_PUT_SIGNAL:
+      status = track(channel, ucp_put_nbx(channel->ep, &m->head.value, sizeof m->head.value,
+                                          m->inbox.address + 8 * m->head.signal, m->inbox.key, &kPlain));
+      break;
+    case EPM_FLUSH:
+      break;
+  }
+  return status < 0 ? status : track(channel, ucp_ep_flush_nbx(channel->ep, &kPlain));
 }
 
 ucs_status_t epm_post(epm_channel *channel) {
-  const epm_message *m = &channel->message;
-  const ucp_request_param_t plain = {0};
   if (channel->failure != UCS_OK) return channel->failure;
-  if (m->kind == EPM_SEND) return post_send(channel);
-  if (m->kind == EPM_PUT) return post_puts(channel);
-  if (m->kind == EPM_WIRE_UP) {  // asking for a reply endpoint makes UCX introduce the two ends now
-    const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                       .flags = UCP_AM_SEND_FLAG_REPLY};
-    const ucs_status_t status =
-        track(channel, ucp_am_send_nbx(channel->ep, EPM_MESSAGE_ID, NULL, 0, NULL, 0, &param));
-    if (status < 0) return status;
-  }
-  if (m->kind == EPM_PUT_SIGNAL) {
-    const ucs_status_t status = track(channel, ucp_put_nbx(channel->ep, &m->head.value, sizeof m->head.value,
-                                                           m->inbox + 8 * m->head.signal, m->rkey, &plain));
-    if (status < 0) return status;
-  }
-  const ucs_status_t status = track(channel, ucp_ep_flush_nbx(channel->ep, &plain));
+  epm_call_depth++;
+  const ucs_status_t status = post(channel);
+  epm_call_depth--;
   return status == UCS_OK && channel->request ? UCS_INPROGRESS : status;
 }
 
+// Every request is looked at: a flush succeeds even if a put before it has failed without breaking the
+// endpoint.
 ucs_status_t epm_check(epm_channel *channel) {
-  const ucs_status_t status = ucp_request_check_status(channel->request);
-  if (status != UCS_INPROGRESS) {
-    ucp_request_free(channel->request);
-    channel->request = NULL;
+  ucs_status_t status = ucp_request_check_status(channel->request);
+  for (int i = 0; i < channel->earlier_count && status != UCS_INPROGRESS; i++) {
+    const ucs_status_t other = ucp_request_check_status(channel->earlier[i]);
+    if (other != UCS_OK) status = other;
   }
+  if (status == UCS_INPROGRESS) return status;
+  while (channel->earlier_count > 0) ucp_request_free(channel->earlier[--channel->earlier_count]);
+  ucp_request_free(channel->request);
+  channel->request = NULL;
+  return status;
+}
+
+static ucs_status_t map(ucp_context_h context, const ucp_mem_map_params_t *params, epm_region *region) {
+  ucs_status_t status = ucp_mem_map(context, params, &region->handle);
+  if (status != UCS_OK) return status;
+  ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+  status = ucp_mem_query(region->handle, &attr);
+  if (status == UCS_OK) status = ucp_rkey_pack(context, region->handle, &region->key, &region->key_size);
+  if (status != UCS_OK) ucp_mem_unmap(context, region->handle);
+  region->address =
+      params->address ? params->address : attr.address;  // UCX may register more than it was given
   return status;
 }
 
@@ -197,11 +271,11 @@ ucs_status_t epm_register_gpu(ucp_context_h context, uint64_t address, size_t si
   const ucp_mem_map_params_t params = {
       .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                     UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
-      .address = region->address = (void *)address,
+      .address = (void *)address,
       .length = size,
       .memory_type = UCS_MEMORY_TYPE_CUDA,
   };
-  return ucp_mem_map(context, &params, &region->handle);
+  return map(context, &params, region);
 }
 
 ucs_status_t epm_alloc(ucp_context_h context, size_t size, epm_region *region) {
@@ -210,14 +284,7 @@ ucs_status_t epm_alloc(ucp_context_h context, size_t size, epm_region *region) {
       .length = size,
       .flags = UCP_MEM_MAP_ALLOCATE,
   };
-  ucs_status_t status = ucp_mem_map(context, &params, &region->handle);
-  if (status != UCS_OK) return status;
-  ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
-  status = ucp_mem_query(region->handle, &attr);
-  if (status == UCS_OK) status = ucp_rkey_pack(context, region->handle, &region->key, &region->key_size);
-  if (status != UCS_OK) ucp_mem_unmap(context, region->handle);
-  region->address = attr.address;
-  return status;
+  return map(context, &params, region);
 }
 
 static char *print(ucp_context_h context, ucp_ep_h ep) {

@@ -4,6 +4,7 @@ package ucx
 import "C"
 
 import (
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"unsafe"
@@ -40,7 +41,7 @@ type message struct {
 // receipt says whom to tell when a message has left.
 type receipt struct {
 	sender  *sender
-	flushes *transfer // whose signal waits for this flush
+	awaited *transfer // whose signal waits for this message
 	bytes   int
 	gpu     link.GPU // that holds the source, if one does
 }
@@ -106,7 +107,7 @@ func (ch *channel) pump() (moved, idle bool) {
 		}
 		if status == C.UCS_OK {
 			ch.sent.Add(uint64(ch.current.bytes))
-			ch.current.sender.left(ch, ch.current.flushes)
+			ch.current.sender.left(ch, ch.current.awaited)
 		} else {
 			ch.fail(status)
 		}
@@ -116,7 +117,11 @@ func (ch *channel) pump() (moved, idle bool) {
 
 func (ch *channel) fail(status C.ucs_status_t) {
 	ch.discard()
-	ch.link.report(statusError(status))
+	err := statusError(status)
+	if status == C.UCS_ERR_ENDPOINT_TIMEOUT {
+		err = fmt.Errorf("%w: %s", err, ch.link.driver.Advice())
+	}
+	ch.link.report(err)
 }
 
 func (ch *channel) discard() {
@@ -136,6 +141,7 @@ func (ch *channel) close() {
 	if ch.c == nil {
 		return
 	}
+	defer ourCalls()()
 	if C.epm_close_channel(ch.c) != 0 {
 		C.free(unsafe.Pointer(ch.c))
 	}

@@ -38,8 +38,30 @@ func takeText(text *C.char) string {
 
 func version() string { return C.GoString(C.ucp_get_version_string()) }
 
-func openContext(changes map[string]string) (context C.ucp_context_h, err error) {
+func versionAtLeast(major, minor int) bool {
+	var ourMajor, ourMinor, release C.uint
+	C.ucp_get_version(&ourMajor, &ourMinor, &release)
+	return cmp.Or(cmp.Compare(int(ourMajor), major), cmp.Compare(int(ourMinor), minor)) >= 0
+}
+
+func openContext(changes map[string]string) (C.ucp_context_h, error) {
 	catchLog()
+	defer ourCalls()()
+	C.epm_count_context(1)
+	context, err := newContext(changes)
+	if err != nil {
+		C.epm_count_context(-1)
+	}
+	return context, err
+}
+
+func closeContext(context C.ucp_context_h) {
+	defer ourCalls()()
+	C.ucp_cleanup(context)
+	C.epm_count_context(-1)
+}
+
+func newContext(changes map[string]string) (context C.ucp_context_h, err error) {
 	var config *C.ucp_config_t
 	if err := statusError(C.ucp_config_read(nil, nil, &config)); err != nil {
 		return nil, fmt.Errorf("reading the UCX_ variables of the environment: %w", err)
@@ -87,6 +109,6 @@ func Describe() (Info, error) {
 	if err != nil {
 		return Info{Version: version()}, fmt.Errorf("ucx: %w", err)
 	}
-	defer C.ucp_cleanup(context)
+	defer closeContext(context)
 	return Info{Version: version(), Transports: resources(context), CUDA: C.epm_has_cuda(context) != 0}, nil
 }

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/epmesh/epmesh/internal/limits"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
@@ -30,6 +31,12 @@ type driver struct {
 	mappers       []*mapper // one for each kind of shared memory
 	orphans       orphans
 	local         *local
+
+	nics           []nic
+	registered     atomic.Int64 // the bytes from Alloc
+	lockedByOthers int          // before the driver opened
+	unready        error        // why it has no workers
+	sleepsUnbound  bool         // every transport has events
 
 	life    sync.RWMutex // read while connecting
 	closed  bool
@@ -51,16 +58,23 @@ type workerAddress struct {
 func openDriver(config Transport, options link.Options) (*driver, error) {
 	watchSockets(options.Logger)
 	logger.Store(options.Logger)
-	context, err := openContext(config.ucxConfig())
-	if err != nil {
+	defer ourCalls()()
+	d := &driver{config: config, host: thisHost(), lockedByOthers: limits.ReadLocked().Used}
+	if err := d.startContext(options.Logger); err != nil {
 		return nil, fmt.Errorf("transport %v cannot be had: %w", config.Way, err)
 	}
-	d := &driver{config: config, host: thisHost(), context: context}
+	have := resources(d.context)
+	d.sleepsUnbound = allWake(have)
 	d.holders.Store(1)
 	d.gates = unsafe.Slice((*C.epm_gate)(C.calloc(C.EPM_GATES, C.sizeof_epm_gate)), C.EPM_GATES)
-	if err := d.checkWay(resources(context)); err != nil {
+	if err := d.checkWay(have); err != nil {
 		d.Close()
 		return nil, err
+	}
+
+	// Even opening a worker would spin without locked memory. The driver opens with none, to tell its peers why.
+	if d.unready = d.checkLocked(0); d.unready != nil {
+		return d, nil
 	}
 
 	ours := workerAddress{Host: d.host, Process: thisProcess()}
@@ -84,20 +98,11 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 // checkWay refuses a named way that none of the context's transports gives.
 func (d *driver) checkWay(have []string) error {
 	needed := map[Way][]string{SHM: sharedLanes, TCP: {"tcp/"}, RMA: slices.Concat(sharedLanes, rdmaLanes)}[d.config.Way]
-	if needed == nil || slices.ContainsFunc(have, func(resource string) bool { return hasPrefix(resource, needed) }) {
+	if needed == nil || anyHasPrefix(have, needed) {
 		return nil
 	}
 	return fmt.Errorf("transport %v cannot be had: UCX has only %s (UCX_TLS is %q, the devices are %q)",
 		d.config.Way, strings.Join(have, ", "), os.Getenv("UCX_TLS"), d.config.devices())
-}
-
-var (
-	sharedLanes = []string{"sysv/", "posix/"}
-	rdmaLanes   = []string{"rc_", "dc_", "srd/"}
-)
-
-func hasPrefix(name string, prefixes []string) bool {
-	return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
 func (d *driver) Settings() []link.Setting {
@@ -111,12 +116,18 @@ func (d *driver) Settings() []link.Setting {
 
 func (d *driver) WorkerAddress() []byte { return d.workerAddress }
 func (d *driver) InProcess() bool       { return false }
-func (d *driver) Poll() bool            { return d.workers[0].poll() }
-func (d *driver) Release()              { d.workers[0].release() }
+func (d *driver) Poll() bool            { return d.unready == nil && d.workers[0].poll() }
+
+func (d *driver) Release() {
+	if d.unready == nil {
+		d.workers[0].release()
+	}
+}
 
 func (d *driver) Close() {
 	d.life.Lock()
 	defer d.life.Unlock()
+	defer ourCalls()()
 	d.closed = true
 	for _, w := range d.workers {
 		w.close()
@@ -131,6 +142,6 @@ func (d *driver) Close() {
 
 func (d *driver) releaseContext() {
 	if d.holders.Add(-1) == 0 {
-		C.ucp_cleanup(d.context)
+		closeContext(d.context)
 	}
 }

@@ -4,30 +4,57 @@ package ucx
 import "C"
 
 import (
+	"errors"
 	"fmt"
+	"os"
 	"slices"
-	"unsafe"
 
 	"github.com/epmesh/epmesh/internal/hostmem"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
-// SendsFromGPU needs puts, which a NIC can take from device memory, and a UCX that has CUDA support
-// for several GPUs in one process.
-func (l *peerLink) SendsFromGPU() bool {
-	var major, minor, release C.uint
-	C.ucp_get_version(&major, &minor, &release)
-	return l.puts && (major > 1 || minor >= 19) && C.epm_has_cuda(l.driver.context) != 0
+var (
+	_ link.SplitInboxes = (*peerLink)(nil)
+	_ link.GPUChecker   = (*peerLink)(nil)
+)
+
+func (l *peerLink) SendsFromGPU() bool { return l.CheckGPU() == nil }
+
+// CheckGPU says why the link cannot send from GPU memory, if it cannot. An emulated put copies with the CUDA driver
+// and waits for it, which a kernel that is itself waiting for the peer can block for good.
+func (l *peerLink) CheckGPU() error {
+	switch threshold := os.Getenv("UCX_ZCOPY_THRESH"); {
+	case !l.path.nic:
+		return errors.New("there is no RDMA NIC to read GPU memory")
+	case !l.path.native:
+		return errors.New("only native puts can read GPU memory")
+	case !versionAtLeast(1, 19):
+		return fmt.Errorf("sending from GPU memory needs UCX 1.19 or later, and this is %s", version())
+	case C.epm_has_cuda(l.driver.context) == 0:
+		return errors.New("UCX has no CUDA support, or UCX_TLS leaves out cuda_copy")
+	case threshold != "" && threshold != "auto" && threshold != "0":
+		return fmt.Errorf("UCX_ZCOPY_THRESH is %s, below which puts from GPU memory may be emulated: unset it", threshold)
+	}
+	return nil
 }
 
 func (l *peerLink) RegisterGPU(gpu link.GPU, address uintptr, bytes int) (link.Region, error) {
+	if err := l.CheckGPU(); err != nil {
+		return nil, err
+	}
 	d := l.driver
 	defer gpu.Leave(gpu.Enter())
+	defer ourCalls()()
+	r := &region{driver: d, shared: descriptor{Size: bytes}, gpu: gpu}
 	var made C.epm_region
-	if err := statusError(C.epm_register_gpu(d.context, C.uint64_t(address), C.size_t(bytes), &made)); err != nil {
-		return nil, fmt.Errorf("UCX cannot register %s of GPU memory: %w", hostmem.Size(bytes), err)
+	err := loggedError(C.epm_register_gpu(d.context, C.uint64_t(address), C.size_t(bytes), &made))
+	if err == nil {
+		err = r.adopt(made)
 	}
-	r := &region{driver: d, bytes: unsafe.Slice((*byte)(made.address), bytes), handle: made.handle, gpu: gpu}
+	if err != nil {
+		return nil, fmt.Errorf("UCX cannot register %s of GPU memory: %w: GPUDirect needs the module nvidia_peermem, or dma-buf",
+			hostmem.Size(bytes), err)
+	}
 	for _, w := range d.workers {
 		w.mu.Lock()
 		w.onGPU = append(w.onGPU, r)

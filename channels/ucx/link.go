@@ -7,8 +7,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"regexp"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,7 +20,7 @@ import (
 type peerLink struct {
 	driver   *driver
 	channels []*channel
-	puts     bool // it sends with puts, not active messages
+	path     path
 	local    bool // the peer has our System V segments
 	maps     atomic.Bool
 
@@ -63,8 +61,11 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 			return nil, refuse(fmt.Sprintf("UCX finds no path on devices %q (%v)", d.config.devices(), err))
 		}
 	}
-	lanes := l.channels[0].lanes()
-	if l.puts = (way == RMA || way == Auto) && safeForPuts(lanes, way == RMA); way == RMA && !l.puts {
+	if err := l.choosePath(); err != nil {
+		l.Close()
+		return nil, err
+	}
+	if way == RMA && !l.path.rma {
 		l.Close()
 		return nil, refuse("UCX has neither an RDMA nor a shared-memory lane to it")
 	}
@@ -83,7 +84,8 @@ func (l *peerLink) addChannel(w *worker, address []byte) error {
 	ch := &channel{link: l, index: len(l.channels), worker: w, c: (*C.epm_channel)(C.calloc(1, C.sizeof_epm_channel))}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if err := statusError(C.epm_open_channel(w.c, unsafe.Pointer(&address[0]), ch.c)); err != nil {
+	defer ourCalls()()
+	if err := loggedError(C.epm_open_channel(w.c, unsafe.Pointer(&address[0]), ch.c)); err != nil {
 		C.free(unsafe.Pointer(ch.c))
 		return err
 	}
@@ -91,27 +93,31 @@ func (l *peerLink) addChannel(w *worker, address []byte) error {
 	return nil
 }
 
-func (ch *channel) lanes() string {
-	ch.worker.mu.Lock()
-	defer ch.worker.mu.Unlock()
-	return takeText(C.epm_print_channel(ch.c))
-}
-
-var lanePattern = regexp.MustCompile(`lane\[\d+\]: +\d+:(\S+)(.*)`)
-
-// safeForPuts reads UCX's description of an endpoint, and reports whether its puts stay off TCP.
-func safeForPuts(description string, sharedWillDo bool) (safe bool) {
-	for _, lane := range lanePattern.FindAllStringSubmatch(description, -1) {
-		if strings.HasPrefix(lane[1], "tcp/") && strings.Contains(lane[2], " rma") {
-			return false
-		}
-		safe = safe || hasPrefix(lane[1], rdmaLanes) || sharedWillDo && hasPrefix(lane[1], sharedLanes)
+// choosePath takes the most cautious of the channels' paths, which are as a rule alike.
+func (l *peerLink) choosePath() error {
+	way := l.driver.config.Way
+	if way != RMA && way != Auto {
+		return nil
 	}
-	return safe
+	for i, ch := range l.channels {
+		p, err := ch.facts().choosePath(way == RMA)
+		if err != nil {
+			return err
+		}
+		if i == 0 || l.path.puts && !p.native {
+			l.path = p
+		}
+	}
+	return nil
 }
 
-// WireUp does now what UCX would do at the first large message or keepalive.
-func (l *peerLink) WireUp(ctx context.Context) error { return l.onEachChannel(ctx, C.EPM_WIRE_UP) }
+// WireUp does now what UCX would do at the first large message. Only then are the lanes final.
+func (l *peerLink) WireUp(ctx context.Context) error {
+	if err := l.onEachChannel(ctx, C.EPM_WIRE_UP); err != nil {
+		return err
+	}
+	return l.choosePath()
+}
 
 // onEachChannel posts a message without payload on every channel, and waits for them all.
 func (l *peerLink) onEachChannel(ctx context.Context, kind C.epm_kind) error {
@@ -149,7 +155,7 @@ func (l *peerLink) Way() string {
 }
 
 func (l *peerLink) CopyWay() string {
-	if l.puts {
+	if l.path.rma {
 		return RMA.String()
 	}
 	return TCP.String()
@@ -157,12 +163,14 @@ func (l *peerLink) CopyWay() string {
 
 func (l *peerLink) Reason() string {
 	switch way := l.driver.config.Way; {
+	case way == RMA:
+		return "transport rma was asked for; " + l.path.how
 	case way != Auto:
 		return fmt.Sprintf("transport %v was asked for", way)
 	case l.Maps():
 		return "it is on this host"
-	case l.puts:
-		return "its memory cannot be mapped, and UCX has an RDMA path to it"
+	case l.path.rma:
+		return "its memory cannot be mapped, and UCX has an RDMA path to it; " + l.path.how
 	}
 	return "its memory cannot be mapped, and UCX has no RDMA path to it"
 }

@@ -5,15 +5,17 @@ import "C"
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"os"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
 )
 
-// UCX has one log for the process, which goes to standard output unless it is caught.
-// It is passed to the logger of the mesh that opened last.
+// UCX has one log for the process, which goes to standard output unless it is caught. What is ours in it is
+// passed to the logger of the mesh that opened last.
 var logger atomic.Pointer[slog.Logger]
 
 var catchLog = sync.OnceFunc(func() {
@@ -21,6 +23,25 @@ var catchLog = sync.OnceFunc(func() {
 		C.epm_catch_log()
 	}
 })
+
+// ourCalls claims what UCX logs during this goroutine's calls, until the function returned is called.
+func ourCalls() (end func()) {
+	runtime.LockOSThread()
+	C.epm_begin_calls()
+	return func() {
+		C.epm_end_calls()
+		runtime.UnlockOSThread()
+	}
+}
+
+// loggedError is statusError with the cause that UCX has logged, if any. It needs ourCalls.
+func loggedError(status C.ucs_status_t) error {
+	err := statusError(status)
+	if complaint := C.GoString(C.epm_complaint()); err != nil && complaint != "" {
+		return fmt.Errorf("%w: %s", err, complaint)
+	}
+	return err
+}
 
 // expected are complaints about our own settings, which are spelled for more than one version and
 // leave out transports that a build may not have.

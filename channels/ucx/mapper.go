@@ -38,7 +38,7 @@ func (d *driver) openMappers() error {
 		}
 		m := &mapper{context: context}
 		if err := statusError(C.epm_open_worker(context, &d.gates[0], &m.worker)); err != nil {
-			C.ucp_cleanup(context)
+			closeContext(context)
 			return err
 		}
 		d.mappers = append(d.mappers, m)
@@ -48,7 +48,7 @@ func (d *driver) openMappers() error {
 
 func (m *mapper) close() {
 	C.ucp_worker_destroy(m.worker.handle)
-	C.ucp_cleanup(m.context)
+	closeContext(m.context)
 }
 
 // mapRegion maps a region of the worker at an address.
@@ -58,6 +58,7 @@ func (m *mapper) mapRegion(address []byte, theirs descriptor) (*mapping, error) 
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	defer ourCalls()()
 	var key C.ucp_rkey_h
 	if err := statusError(C.epm_unpack_key(&m.worker, unsafe.Pointer(&address[0]), unsafe.Pointer(&theirs.Key[0]), &key)); err != nil {
 		return nil, err
@@ -81,5 +82,6 @@ func (m *mapping) Bytes() []byte { return m.bytes }
 func (m *mapping) Close() {
 	m.mapper.mu.Lock()
 	defer m.mapper.mu.Unlock()
+	defer ourCalls()()
 	C.ucp_rkey_destroy(m.key)
 }

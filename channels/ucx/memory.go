@@ -23,6 +23,7 @@ type descriptor struct {
 	Key     []byte
 	Gate    uint32
 	Token   uint64
+	Tail    *descriptor `json:",omitempty"` // of an inbox in two regions, which has no gate
 }
 
 func (d descriptor) encode() []byte {
@@ -31,7 +32,7 @@ func (d descriptor) encode() []byte {
 }
 
 func decodeDescriptor(packed []byte) (d descriptor, err error) {
-	if json.Unmarshal(packed, &d) != nil || d.Size < 1 {
+	if json.Unmarshal(packed, &d) != nil || d.Size < 1 || d.Tail != nil && d.Tail.Size < 1 {
 		return d, errors.New("its description cannot be read")
 	}
 	return d, nil
@@ -54,14 +55,20 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 		}
 		return r, nil
 	}
+	defer ourCalls()()
 	var made C.epm_region
-	if err := statusError(C.epm_alloc(d.context, C.size_t(bytes), &made)); err != nil {
+	err := d.checkLocked(bytes)
+	if err == nil {
+		err = loggedError(C.epm_alloc(d.context, C.size_t(bytes), &made))
+	}
+	if err == nil {
+		err = r.adopt(made)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("UCX cannot allocate %s: %w", hostmem.Size(bytes), err)
 	}
-	defer C.ucp_rkey_buffer_release(made.key)
 	d.holders.Add(1)
-	r.bytes, r.handle = unsafe.Slice((*byte)(made.address), bytes), made.handle
-	r.shared.Address, r.shared.Key = uint64(uintptr(made.address)), C.GoBytes(made.key, C.int(made.key_size))
+	d.registered.Add(int64(bytes))
 	if err := d.checkShared(r.bytes); err != nil {
 		r.Close()
 		return nil, err
@@ -70,10 +77,23 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 	return r, nil
 }
 
+// adopt makes the region what UCX has mapped, or unmaps that if a NIC could not write to it.
+func (r *region) adopt(made C.epm_region) error {
+	defer C.ucp_rkey_buffer_release(made.key)
+	r.bytes, r.handle = unsafe.Slice((*byte)(made.address), r.shared.Size), made.handle
+	r.shared.Address, r.shared.Key = uint64(uintptr(made.address)), C.GoBytes(made.key, C.int(made.key_size))
+	err := checkRegistered(r.shared.Key, r.driver.nics)
+	if err != nil {
+		C.ucp_mem_unmap(r.driver.context, r.handle)
+	}
+	return err
+}
+
 func (r *region) Bytes() []byte      { return r.bytes }
 func (r *region) Descriptor() []byte { return r.shared.encode() }
 
 func (r *region) Close() {
+	defer ourCalls()()
 	if r.gpu != nil {
 		r.closeGPU()
 		return
@@ -83,6 +103,7 @@ func (r *region) Close() {
 		return
 	}
 	C.ucp_mem_unmap(r.driver.context, r.handle)
+	r.driver.registered.Add(-int64(len(r.bytes)))
 	r.driver.releaseContext()
 }
 
@@ -98,14 +119,16 @@ func (ch *channel) unpack(key []byte) (remoteKey, error) {
 	if ch.c == nil || ch.c.failure != C.UCS_OK || len(key) == 0 {
 		return remoteKey{}, errors.New("the channel to it has closed")
 	}
+	defer ourCalls()()
 	var handle C.ucp_rkey_h
-	err := statusError(C.ucp_ep_rkey_unpack(ch.c.ep, unsafe.Pointer(&key[0]), &handle))
+	err := loggedError(C.ucp_ep_rkey_unpack(ch.c.ep, unsafe.Pointer(&key[0]), &handle))
 	return remoteKey{ch.worker, handle}, err
 }
 
 func (k remoteKey) Close() {
 	k.worker.mu.Lock()
 	defer k.worker.mu.Unlock()
+	defer ourCalls()()
 	C.ucp_rkey_destroy(k.handle)
 }
 
@@ -170,6 +193,23 @@ func (l *peerLink) OpenInboxAt(memory link.Region, offset int) (link.Inbox, erro
 	tail.shared.Address, tail.shared.Size = tail.shared.Address+uint64(offset), len(tail.bytes)
 	return l.OpenInbox(&tail)
 }
+
+// splitInbox can be written only by puts, so there is nothing to close: its regions are freed.
+type splitInbox descriptor
+
+func (l *peerLink) OpenSplitInbox(head, tail link.Region) (link.Inbox, error) {
+	if !l.path.puts {
+		return nil, errSplitWithoutPuts
+	}
+	in, rest := splitInbox(head.(*region).shared), tail.(*region).shared
+	in.Tail = &rest
+	return in, nil
+}
+
+var errSplitWithoutPuts = errors.New("an inbox in two regions needs puts, and the link sends active messages")
+
+func (in splitInbox) Descriptor() []byte { return descriptor(in).encode() }
+func (in splitInbox) Close()             {}
 
 func (in *inbox) Descriptor() []byte { return in.shared.encode() }
 

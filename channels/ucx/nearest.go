@@ -1,8 +1,5 @@
 package ucx
 
-// #include "binding.h"
-import "C"
-
 import (
 	"log/slog"
 	"os"
@@ -55,6 +52,6 @@ func (t Transport) offered() []string {
 	if err != nil {
 		return nil // opening the driver will say why
 	}
-	defer C.ucp_cleanup(context)
+	defer closeContext(context)
 	return resources(context)
 }

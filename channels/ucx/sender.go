@@ -16,10 +16,15 @@ import (
 type sender struct {
 	link      *peerLink
 	inbox     descriptor
-	keys      []remoteKey // for puts: one for each channel
+	size      int        // of the inbox, with its tail
+	routes    []putRoute // for puts: one for each channel
+	keys      []remoteKey
 	unsent    atomic.Int64
 	transfers [link.Signals]transfer
 }
+
+// putRoute is how one channel reaches the inbox.
+type putRoute struct{ inbox, tail C.epm_target }
 
 // transfer is the messages that lead up to one signal.
 type transfer struct {
@@ -27,10 +32,10 @@ type transfer struct {
 	messages int
 	bytes    int
 
-	// For puts: the signal goes out when the last flush is back.
-	signal    int
-	value     atomic.Uint64
-	unflushed atomic.Int32
+	// For puts: the signal goes out when the last channel's have landed.
+	signal   int
+	value    atomic.Uint64
+	unlanded atomic.Int32
 }
 
 func (l *peerLink) OpenSender(packed []byte) (link.Sender, error) {
@@ -38,31 +43,49 @@ func (l *peerLink) OpenSender(packed []byte) (link.Sender, error) {
 	if err != nil {
 		return nil, err
 	}
-	o := &sender{link: l, inbox: theirs}
+	o := &sender{link: l, inbox: theirs, size: theirs.Size}
+	if theirs.Tail != nil {
+		if o.size += theirs.Tail.Size; !l.path.puts {
+			return nil, errSplitWithoutPuts
+		}
+	}
 	for i := range o.transfers {
 		o.transfers[i].signal = i
 	}
-	for i := 0; l.puts && i < len(l.channels); i++ {
-		key, err := l.channels[i].unpack(theirs.Key)
+	for i := 0; l.path.puts && i < len(l.channels); i++ {
+		var route putRoute
+		route.inbox, err = o.reach(l.channels[i], &theirs)
+		if err == nil && theirs.Tail != nil {
+			route.tail, err = o.reach(l.channels[i], theirs.Tail)
+		}
 		if err != nil {
 			o.Close()
 			return nil, err
 		}
-		o.keys = append(o.keys, key)
+		o.routes = append(o.routes, route)
 	}
 	return o, nil
+}
+
+func (o *sender) reach(ch *channel, theirs *descriptor) (C.epm_target, error) {
+	key, err := ch.unpack(theirs.Key)
+	if err != nil {
+		return C.epm_target{}, err
+	}
+	o.keys = append(o.keys, key)
+	return C.epm_target{address: C.uint64_t(theirs.Address), key: key.handle}, nil
 }
 
 func (o *sender) Send(source link.Region, spans []link.Span, signal int, value uint64) {
 	r, t := source.(*region), &o.transfers[signal]
 	m, maxSpans := &t.open, o.link.channels[0].worker.maxSpans
 	base := uintptr(unsafe.Pointer(unsafe.SliceData(r.bytes)))
-	if o.link.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
+	if o.link.path.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
 		o.deal(t)
 	}
 	for _, s := range spans {
-		if s.From < 0 || s.To < 0 || s.From+s.Bytes > len(r.bytes) || s.To+s.Bytes > o.inbox.Size {
-			o.link.report(fmt.Errorf("%d bytes at %d do not fit its inbox of %d", s.Bytes, s.To, o.inbox.Size))
+		if s.From < 0 || s.To < 0 || s.From+s.Bytes > len(r.bytes) || s.To+s.Bytes > o.size {
+			o.link.report(fmt.Errorf("%d bytes at %d do not fit its inbox of %d", s.Bytes, s.To, o.size))
 			return
 		}
 		for s.Bytes > 0 {
@@ -70,6 +93,9 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 				o.deal(t)
 			}
 			n, i := min(s.Bytes, messageBytes-m.bytes), m.c.head.spans
+			if s.To < o.inbox.Size { // a put goes to one region
+				n = min(n, o.inbox.Size-s.To)
+			}
 			m.c.from[i], m.c.head.span[i] = C.uint64_t(base+uintptr(s.From)), C.uint64_t(s.To<<C.EPM_SPAN_SHIFT|n)
 			m.c.head.spans, m.bytes, m.c.source, m.gpu = i+1, m.bytes+n, r.handle, r.gpu
 			s.From, s.To, s.Bytes = s.From+n, s.To+n, s.Bytes-n
@@ -89,8 +115,8 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 func (o *sender) deal(t *transfer) {
 	m, i := &t.open, t.messages%len(o.link.channels)
 	m.c.kind = C.EPM_SEND
-	if o.link.puts {
-		m.c.kind, m.c.inbox, m.c.rkey = C.EPM_PUT, C.uint64_t(o.inbox.Address), o.keys[i].handle
+	if o.link.path.puts {
+		o.aim(m, C.EPM_PUT, i)
 	}
 	m.c.head.gate, m.c.head.token, m.c.head.signal = C.uint32_t(o.inbox.Gate), C.uint64_t(o.inbox.Token), C.uint16_t(t.signal)
 	m.sender = o
@@ -99,34 +125,47 @@ func (o *sender) deal(t *transfer) {
 	m.c.head.spans, m.c.head.value, m.bytes, m.gpu = 0, 0, 0, nil
 }
 
+// aim makes a message a one-sided operation on the inbox, for the channel with the given index.
+func (o *sender) aim(m *message, kind C.epm_kind, channel int) {
+	m.c.kind, m.c.inbox, m.c.tail, m.c.tail_at = kind, o.routes[channel].inbox, o.routes[channel].tail, C.uint64_t(o.inbox.Size)
+}
+
 // finish ends a transfer. An active message carries the signal with the total, and the receiver counts.
-// Puts are flushed on every channel that had some, and only then is the signal put.
+//
+// Puts are flushed on every channel that had some. On a NIC that shows only that the peer's NIC has them, so each of
+// those channels then reads from the inbox. The signal is put when the last channel is done.
 func (o *sender) finish(t *transfer, value uint64) {
-	if !o.link.puts {
-		t.open.c.head.value, t.open.c.head.total = C.uint64_t(value), C.uint64_t(t.bytes+t.open.bytes)
+	path, bytes := &o.link.path, t.bytes+t.open.bytes
+	if !path.puts {
+		t.open.c.head.value, t.open.c.head.total = C.uint64_t(value), C.uint64_t(bytes)
 	}
 	o.deal(t)
 	used := o.link.channels[:min(t.messages, len(o.link.channels))]
 	t.messages, t.bytes = 0, 0
-	if !o.link.puts {
+	if !path.puts {
 		return
 	}
 	t.value.Store(value)
-	t.unflushed.Store(int32(len(used)))
-	flush := message{c: C.epm_message{kind: C.EPM_FLUSH}, receipt: receipt{sender: o, flushes: t}}
-	for _, ch := range used {
-		ch.enqueue(&flush)
+	t.unlanded.Store(int32(len(used)))
+	for i, ch := range used {
+		m := message{c: C.epm_message{kind: C.EPM_FLUSH}, receipt: receipt{sender: o}}
+		if path.nic && bytes > 0 {
+			ch.enqueue(&m)
+			o.aim(&m, C.EPM_READ_BACK, i)
+		}
+		m.awaited = t
+		ch.enqueue(&m)
 	}
 }
 
 // left is told of each message that has left, under its worker's lock.
-func (o *sender) left(ch *channel, flushed *transfer) {
-	if flushed == nil || flushed.unflushed.Add(-1) > 0 {
+func (o *sender) left(ch *channel, t *transfer) {
+	if t == nil || t.unlanded.Add(-1) > 0 {
 		return
 	}
 	m := message{receipt: receipt{sender: o}}
-	m.c.kind, m.c.inbox, m.c.rkey = C.EPM_PUT_SIGNAL, C.uint64_t(o.inbox.Address), o.keys[ch.index].handle
-	m.c.head.signal, m.c.head.value = C.uint16_t(flushed.signal), C.uint64_t(flushed.value.Load())
+	o.aim(&m, C.EPM_PUT_SIGNAL, ch.index)
+	m.c.head.signal, m.c.head.value = C.uint16_t(t.signal), C.uint64_t(t.value.Load())
 	ch.enqueue(&m)
 }
 

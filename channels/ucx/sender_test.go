@@ -2,9 +2,12 @@ package ucx
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
+	"os"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -18,19 +21,25 @@ import (
 
 const (
 	testBytes = 4 << 20
-	timeout   = 20 * time.Second
+	timeout   = time.Minute
 )
 
 // route is a sender on one driver to an inbox on another.
 type route struct {
-	link           *peerLink
+	link, back     *peerLink
 	source, target link.Region
 	inbox          link.Inbox
 	sender         link.Sender
 }
 
+// testPorts lists the RDMA ports that the way RMA is tested on, in place of shared memory. scripts/test-rdma sets it.
+var testPorts = strings.FieldsFunc(os.Getenv("EPMESH_TEST_RDMA_PORTS"), func(r rune) bool { return r == ',' })
+
 func newDriver(t *testing.T, transport Transport) link.Driver {
-	transport.Devices = "lo"
+	if transport.Way == RMA && len(testPorts) > 0 {
+		transport.Devices = cmp.Or(transport.Devices, testPorts[0])
+	}
+	transport.Devices = cmp.Or(transport.Devices, "lo")
 	d, err := transport.NewDriver(link.Options{Logger: slog.New(slog.NewTextHandler(t.Output(), nil))})
 	require.NoError(t, err)
 	t.Cleanup(func() { d.Close(); logger.Store(nil) })
@@ -46,7 +55,7 @@ func newRoute(t *testing.T, transport Transport) *route {
 	require.NoError(t, out.WireUp(t.Context()))
 	require.NoError(t, back.WireUp(t.Context()))
 
-	r := &route{link: out.(*peerLink)}
+	r := &route{link: out.(*peerLink), back: back.(*peerLink)}
 	r.source, err = from.Alloc(testBytes)
 	require.NoError(t, err)
 	r.target, err = to.Alloc(testBytes)
@@ -185,20 +194,6 @@ func TestANamedWayThatCannotBeHadIsAnError(t *testing.T) {
 		_, err := Transport{Way: way, Devices: "lo"}.NewDriver(link.Options{Logger: slog.New(slog.DiscardHandler)})
 		assert.ErrorContains(t, err, fmt.Sprintf("transport %v cannot be had", way))
 	}
-}
-
-func TestPutsAreNeverSentOverTCP(t *testing.T) {
-	const (
-		rdma   = "# lane[0]:  2:rc_mlx5/mlx5_0:1.0 md[2] -> md[2]/ib rma_bw#0 am\n"
-		shared = "# lane[0]:  1:sysv/memory.0 md[1] -> md[1]/sysv rma#0 am\n"
-		helper = "# lane[1]:  0:tcp/eth0.0 md[0] -> md[0]/tcp keepalive wireup\n"
-		tcp    = "# lane[2]:  0:tcp/eth0.0 md[0] -> md[0]/tcp rma_bw#1\n"
-	)
-	assert.True(t, safeForPuts(rdma+helper, false))
-	assert.False(t, safeForPuts(rdma+tcp, false))
-	assert.False(t, safeForPuts(helper, true))
-	assert.True(t, safeForPuts(shared, true))
-	assert.False(t, safeForPuts(shared, false))
 }
 
 func TestDescribeFindsLoopback(t *testing.T) {

@@ -27,7 +27,7 @@ const (
 	SHM
 	// TCP sends active messages, striped over the channels.
 	TCP
-	// RMA puts, striped over the channels, then flushes and signals. It needs an RDMA network,
+	// RMA puts, striped over the channels, and signals when they have landed. It needs an RDMA network,
 	// or on one host runs on UCX's shared-memory lanes.
 	RMA
 )

@@ -23,6 +23,8 @@ const (
 	lingerFor = 50 * time.Microsecond
 	// settleFor is how long a worker must have been quiet before it is destroyed.
 	settleFor = time.Millisecond
+	// napMillis bounds a sleep that an event may fail to end.
+	napMillis = 1
 )
 
 // worker is a UCP worker, and the thread that drives it when no caller does.
@@ -41,6 +43,8 @@ type worker struct {
 	woken    []*channel // have become busy since the last round
 	hasWoken atomic.Bool
 
+	sleepsUnbound bool
+
 	first  bool
 	polled atomic.Bool // by a caller, since the thread last looked
 	asleep atomic.Bool
@@ -52,12 +56,12 @@ type worker struct {
 }
 
 func openWorker(d *driver, first bool) (w *worker, address []byte, err error) {
-	w = &worker{first: first, done: make(chan struct{}), released: make(chan struct{}, 1)}
+	w = &worker{first: first, sleepsUnbound: d.sleepsUnbound, done: make(chan struct{}), released: make(chan struct{}, 1)}
 	if w.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return nil, nil, err
 	}
 	w.c = (*C.epm_worker)(C.calloc(1, C.sizeof_epm_worker))
-	if err := statusError(C.epm_open_worker(d.context, &d.gates[0], w.c)); err != nil {
+	if err := loggedError(C.epm_open_worker(d.context, &d.gates[0], w.c)); err != nil {
 		unix.Close(w.bell)
 		C.free(unsafe.Pointer(w.c))
 		return nil, nil, err
@@ -146,7 +150,7 @@ func (w *worker) progress() bool {
 	if w.closed {
 		return false
 	}
-	moved := C.epm_progress(w.c.handle) != 0
+	moved := C.epm_turn(w.c) != 0
 	if w.failures != w.c.failures {
 		w.failures = w.c.failures
 		for _, ch := range w.channels {
@@ -192,10 +196,10 @@ func (w *worker) run() {
 		w.lock()
 		progress := w.progress()
 		idle := mesh.Now() - moved
-		armed := !progress && idle > lingerFor && C.ucp_worker_arm(w.c.handle) == C.UCS_OK
-		timeout := -1
-		if len(w.busy) > 0 { // not every completion has an event
-			timeout = 1
+		armed := !progress && idle > lingerFor && C.epm_arm(w.c) == C.UCS_OK
+		timeout := napMillis
+		if w.sleepsUnbound && len(w.busy) == 0 { // not every completion has an event
+			timeout = -1
 		}
 		w.asleep.Store(armed)
 		w.unlock()

@@ -104,7 +104,7 @@ func gather(setup harness.Setup, spec Spec) Facts {
 		f.Version = build.Main.Version
 	}
 	if limit, ok := softLimit(unix.RLIMIT_MEMLOCK); ok {
-		f.Locked = &lockedMemory{Limit: limit, Exempt: sys.mayLockAll()}
+		f.Locked = &lockedMemory{Limit: limit, Exempt: limits.ReadLocked().Limit > limit}
 	}
 	open, err := os.ReadDir("/proc/self/fd")
 	if limit, ok := softLimit(unix.RLIMIT_NOFILE); ok && err == nil {

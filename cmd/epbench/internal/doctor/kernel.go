@@ -8,8 +8,6 @@ import (
 	"slices"
 	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
 )
 
 // unlimited stands for any limit that is too large to matter.
@@ -37,15 +35,6 @@ func (k kernelFiles) identify(name string) [2]uint64 {
 type lockedMemory struct {
 	Limit  int
 	Exempt bool
-}
-
-// mayLockAll reports whether the process has CAP_IPC_LOCK, which counts only in the first user namespace.
-func (k kernelFiles) mayLockAll() bool {
-	var effective uint64
-	_, rest, _ := strings.Cut(k.text("proc/self/status"), "CapEff:")
-	_, _ = fmt.Sscanf(rest, "%x", &effective)            // it stays 0 if it cannot be read
-	users := strings.Fields(k.text("proc/self/uid_map")) // absent from a kernel without user namespaces
-	return effective&(1<<unix.CAP_IPC_LOCK) != 0 && (len(users) == 0 || slices.Equal(users, []string{"0", "0", "4294967295"}))
 }
 
 // quota is the CPU time that all processes under one control group may take.

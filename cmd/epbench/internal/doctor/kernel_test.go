@@ -19,19 +19,6 @@ func kernelWith(t *testing.T, files map[string]string) kernelFiles {
 	return kernelFiles{os.DirFS(root)}
 }
 
-func TestTheCapabilityToLockCountsOnlyInTheFirstUserNamespace(t *testing.T) {
-	for given, want := range map[[2]string]bool{
-		{"0000000000004000", "         0          0 4294967295"}: true,
-		{"00000000a80425fb", "         0          0 4294967295"}: false,
-		{"000001ffffffffff", "         0       1000          1"}: false,
-	} {
-		k := kernelWith(t, map[string]string{
-			"proc/self/status": "CapPrm:\t000001ffffffffff\nCapEff:\t" + given[0] + "\nCapBnd:\t000001ffffffffff", "proc/self/uid_map": given[1],
-		})
-		assert.Equal(t, want, k.mayLockAll(), given)
-	}
-}
-
 func TestQuotasAreFoundAtEveryLevelOfEitherHierarchy(t *testing.T) {
 	found := kernelWith(t, map[string]string{
 		"proc/self/cgroup": "0::/job/step/task", "sys/fs/cgroup/job/step/task/cpu.max": "50000 100000",

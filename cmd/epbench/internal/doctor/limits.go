@@ -28,6 +28,9 @@ func (e *evidence) registered(f *Facts) int {
 
 func checkLockedMemory(e *evidence, f *Facts) findings {
 	rdma, need := f.Plan.mayPut() && (f.hasRDMALane() || f.hasActivePort()), e.registered(f)
+	if rdma {
+		need = limits.Transport{Workers: f.Plan.Workers, RDMAPorts: 1}.Locked(need)
+	}
 	switch {
 	case !rdma && f.Plan.Device != harness.CUDA:
 		return passed("nothing is locked, since neither an RDMA NIC nor a GPU is used")
@@ -38,9 +41,9 @@ func checkLockedMemory(e *evidence, f *Facts) findings {
 	case f.Locked.Exempt:
 		return passed("CAP_IPC_LOCK lifts the limit")
 	case f.Locked.Limit >= need:
-		return passed("the limit of %s has room for the %s that a group registers", hostmem.Size(f.Locked.Limit), hostmem.Size(need))
+		return passed("the limit of %s has room for the %s that a rank locks", hostmem.Size(f.Locked.Limit), hostmem.Size(need))
 	case rdma:
-		return failure(raiseLockedMemory, "the limit is %s, but an RDMA NIC locks all that a group registers, up to %s",
+		return failure(raiseLockedMemory, "the limit is %s, but an RDMA NIC locks UCX's buffers and all that a group registers, up to %s",
 			hostmem.Size(f.Locked.Limit), hostmem.Size(need))
 	}
 	return warning(raiseLockedMemory, "the limit is %s and a group may pin %s for its GPU, which fails if the driver counts it",
