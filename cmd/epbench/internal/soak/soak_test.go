@@ -24,6 +24,7 @@ var (
 	soakEvents  = flag.Int("soak.events", 6, "failures on each transport, each followed by a rejoin")
 	soakSeed    = flag.Uint64("soak.seed", 1, "chooses the failures")
 	soakTimeout = flag.Duration("soak.timeout", time.Second, "the ranks' timeout while one of them is stopped")
+	soakDevices = flag.String("soak.devices", "", "the network devices to use, such as an RDMA port, in place of loopback")
 )
 
 var soakRanks = []int{0, 1, 2, 3}
@@ -48,6 +49,9 @@ func TestRandomKillsStopsAndRejoinsLoseNothingElse(t *testing.T) {
 			began := time.Now()
 			config := configFor(transport, len(soakRanks))
 			config.Spare = config.Workload.Experts / 2 // so a failure meets experts with replicas and without
+			if *soakDevices != "" {
+				config.Setup.Store, config.Setup.Job, config.Setup.NetDevices = "dir:"+t.TempDir(), "soak", *soakDevices
+			}
 			s := &soak{t: t, cluster: newCluster(t, config), random: rand.New(rand.NewPCG(*soakSeed, uint64(i)))}
 			s.heal()
 			// Every block of six has the same mix, so that a short run has each kind too.
