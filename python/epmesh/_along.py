@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _abi
 from ._errors import choose
-from ._library import failure, lib, wait
+from ._library import check, failed, failure, lib, wait
 from ._state import State, wire_name
 
 _pack_routing, _pack_delivery, _pack_return = (_abi.packer(kind) for kind in (_abi.Routing, _abi.Delivery, _abi.Return))
@@ -43,7 +43,7 @@ def route(
     )
     status = lib.route(state.handle.value, routing, wait(), ctypes.byref(routes))
     result = (memory, *state.keep_routes(memory, routes), routes.rows) if routes.handle else None
-    if status or result is None:
+    if failed(status) or result is None:
         raise failure(result)
     return result
 
@@ -92,8 +92,7 @@ def dispatch(
         *(describe("input", _slabs_in_use(state, experts, t) if t.dim() > 1 else None) for t in tensors),
     )
     result = tensors[0], tensors[1], tensors[2], tensors[3], tensors[4]
-    if lib.dispatch_along(state.handle.value, handle, delivery, wait()):
-        raise failure(result)
+    check(lib.dispatch_along(state.handle.value, handle, delivery, wait()), result)
     return result
 
 
@@ -137,6 +136,5 @@ def combine(
         describe("row_values", _slabs_in_use(state, experts, row_values), copies),
         describe("slots", None if row_values is None else slots),
     )
-    if lib.combine_along(state.handle.value, handle, back, wait()):
-        raise failure((y, slots))
+    check(lib.combine_along(state.handle.value, handle, back, wait()), (y, slots))
     return y, slots

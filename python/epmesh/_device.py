@@ -51,7 +51,7 @@ class Device:
         return same
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.torch)
+        return torch.empty(*shape, dtype=dtype, device=self.torch)  # which it parses faster than a sequence
 
     def borrow(self, address: int, count: int, dtype: torch.dtype, owner: object) -> Tensor:
         """Returns a flat tensor over the library's memory. It and all its views keep the owner alive."""
@@ -126,7 +126,12 @@ class Cuda(Device):
         torch.cuda.current_stream(self.ordinal).synchronize()
 
     def borrow(self, address: int, count: int, dtype: torch.dtype, owner: object) -> Tensor:
-        return torch.as_tensor(_CudaMemory(address, count * dtype.itemsize, owner), device=self.torch).view(dtype)
+        memory = torch.as_tensor(_CudaMemory(address, count * dtype.itemsize, owner), device=self.torch)
+        if memory.data_ptr() != address:  # the experts would write to a copy, which no peer reads
+            raise Error(
+                f"epmesh: PyTorch takes the group's memory at {address:#x} for that of another GPU than {self.torch}"
+            )
+        return memory.view(dtype)
 
 
 def find(device: torch.device | str) -> Device:

@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 
 from . import _abi, _device, _routes
 from ._errors import BadInputError, choose
-from ._library import Handle, block, check, failure, lib, opened, ranks_from, wait
+from ._library import Handle, block, check, lib, opened, ranks_from, wait
 from ._mesh import Closing, Mesh
 from ._placement import Placement
 from ._routes import Routes, needs_gradient
@@ -344,8 +344,7 @@ class Group(Closing):
     def agree(self) -> Agreement:
         """Settles with the other survivors who is left, and which steps to repeat. Call it after any PartialError."""
         with block(_abi.Agreement) as agreement:
-            if lib.agree(self._handle.value, wait(), byref(agreement)):
-                raise failure()
+            check(lib.agree(self._handle.value, wait(), byref(agreement)))
             return Agreement(_abi.from_list(agreement.contents.ranks), agreement.contents.repeat)
 
     def stats(self) -> Stats:

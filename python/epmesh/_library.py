@@ -61,12 +61,12 @@ _raised: dict[int, BaseException] = {}
 
 def failure(result: Any = None) -> BaseException:
     """Returns the exception for the call of this thread's that has just failed, with its result if it has one."""
+    if (raised := _raised.pop(threading.get_ident(), None)) is not None:
+        return raised
     last = lib.last_error().contents
     status = _abi.STATUSES[last.status] if last.status < len(_abi.STATUSES) else "failed"
     text, causes = last.text.decode(errors="replace"), last.causes
     ranks, tokens = _abi.from_list(last.ranks), _abi.from_list(last.tokens)
-    if (raised := _raised.pop(threading.get_ident(), None)) is not None:
-        return raised
     if status == "expired":
         return TimeoutError(text)
     error = _EXCEPTIONS.get(status, Error)(text)
@@ -76,8 +76,13 @@ def failure(result: Any = None) -> BaseException:
     return error
 
 
+def failed(status: int) -> bool:
+    """Returns whether a call must raise. It may have succeeded just as a signal handler raised."""
+    return status != 0 or (len(_raised) > 0 and threading.get_ident() in _raised)
+
+
 def check(status: int, result: Any = None) -> None:
-    if status:
+    if failed(status):
         raise failure(result)
 
 
@@ -164,7 +169,10 @@ def ranks_from(call: Callable[..., int], handle: int) -> list[int]:
 def opened(call: Callable[..., int], *args: Any) -> int:
     """Returns the handle that a call gives through its last parameter."""
     handle = ctypes.c_uint64()
-    check(call(*args, ctypes.byref(handle)))
+    if failed(call(*args, ctypes.byref(handle))):
+        error = failure()
+        close(handle.value)
+        raise error
     return handle.value
 
 

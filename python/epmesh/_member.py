@@ -15,7 +15,7 @@ from . import _abi
 from ._device import Device
 from ._errors import BadInputError
 from ._group import Group
-from ._library import block, callback, check, lib, ranks_from, wait
+from ._library import block, callback, check, lib, opened, ranks_from, wait
 from ._mesh import Mesh
 from ._transfer import Endpoint, weights_callback
 
@@ -116,11 +116,12 @@ class Member(Group):
         self.placements = [self.placement, *map(self._placement_of, range(1, layers))]
 
     def _open(self, config: _abi.GroupConfig, device: Device) -> int:
-        self._join.group, self._join.stream, handle = ctypes.pointer(config), device.stream(), ctypes.c_uint64()
+        self._join.group, self._join.stream = ctypes.pointer(config), device.stream()
         with block(_abi.SyncResult) as result:
-            check(lib.join(self.mesh._handle.value, byref(self._join), wait(), byref(handle), byref(result)))
+            mesh = self.mesh._handle.value
+            handle = opened(lambda group: lib.join(mesh, byref(self._join), wait(), group, byref(result)))
             self.latest = _result(result.contents)
-        return handle.value
+        return handle
 
     def sync(self, value: bytes = b"", *, rebalance: bool = False, leave: bool = False) -> SyncResult:
         """Ends a round. If nothing has happened it costs a barrier. On a GPU it first waits for the current stream.

@@ -173,12 +173,14 @@ def _(key: str, memory: Any, outputs: Tensor, *args: Any) -> tuple[Tensor, Tenso
 
 def _keep_for_combine(ctx: Any, key: str, memory: Any, outputs: Tensor, weights: Any, kept: bool, tag: int) -> None:
     ctx.state, ctx.memory, ctx.rows, ctx.kept, ctx.tag = State.of(key), memory, list(outputs.shape[:-1]), kept, tag
-    ctx.save_for_backward(outputs if weights is not None and weights.requires_grad else None, weights)
+    # Activation checkpointing stops recomputing at the last saved tensor, which must not leave a step open.
+    last = torch.empty(0, device="cpu")
+    ctx.save_for_backward(outputs if weights is not None and weights.requires_grad else None, weights, last)
 
 
 def _combine_gradients(ctx: Any, of_y: Tensor, of_slots: Tensor | None) -> tuple[Any, Any, Any]:
     """Returns the gradients of the outputs, of the weights and of the row values."""
-    (outputs, weights), key = ctx.saved_tensors, ctx.state.key
+    (outputs, weights, _), key = ctx.saved_tensors, ctx.state.key
     carried, kept = (of_slots, False) if weights is None else (weights, ctx.kept)
     rows, *_, factors = dispatch_along(
         key, ctx.memory, of_y, None, carried, kept, ctx.rows, "plain", "row-major", ctx.tag, True

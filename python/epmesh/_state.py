@@ -125,12 +125,8 @@ class State:
             lib.discard(step)
         self.hold, self.views, self.traced_steps = None, {}, {}
 
-    def view(self, described: bytes) -> Tensor | None:
-        """Returns a tensor of a step's. Steps have the same few again and again, so they are made only once."""
-        known = self.views.get(described)
-        # A caller's write may have resized the tensor, or given it a history.
-        if known is not None and not known[0].requires_grad and known[0].shape == known[1]:
-            return known[0]
+    def new_view(self, described: bytes) -> Tensor | None:
+        """Returns a tensor of a step's, and adds it to `views`, since steps have the same few again and again."""
         views, owner = self.views, self.hold
         if owner is None:
             raise ClosedError("epmesh: the group has been closed")

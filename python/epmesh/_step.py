@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _abi
 from ._device import TENSOR_BYTES
 from ._errors import BadInputError, ClosedError, OutOfOrderError, PartialError
-from ._library import failure, lib, wait
+from ._library import failed, failure, lib, wait
 from ._state import State
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ _pack_batch, _pack_result = _abi.packer(_abi.Batch), _abi.packer(_abi.Result)
 _NEW_STEP = bytes(_abi.sized(_abi.Step))
 _StepBytes = ctypes.c_char * len(_NEW_STEP)
 _HANDLE = struct.Struct(f"{_abi.Step.handle.offset}xQ").unpack_from
+_LEFT_OUT = bytes(TENSOR_BYTES)
 _PLACES = {
     name: slice(getattr(_abi.Step, name).offset, getattr(_abi.Step, name).offset + TENSOR_BYTES)
     for name, kind, *_ in _abi.Step._fields_
@@ -158,7 +159,8 @@ class EagerStep(Step):
         slab_rows: int,
         keep: bool,
     ) -> None:
-        describe, copies = state.device.describe, list[Tensor]()
+        describe = state.device.describe
+        copies: list[Tensor] = []
         described_x = describe("x", x, copies)
         self._state, self._tokens, self.received = state, 0 if x is None else x.shape[0], receive
         self._output: Tensor | None = None
@@ -172,9 +174,9 @@ class EagerStep(Step):
             state.device.stream(),
             tag,
             placement,
-            describe("scales", scales, copies),
-            describe("valid_tokens", valid_tokens, copies),
-            describe("memory", self.memory),
+            b"" if scales is None else describe("scales", scales, copies),
+            b"" if valid_tokens is None else describe("valid_tokens", valid_tokens, copies),
+            describe("memory", self.memory) if keep else b"",
             state.shape.format_of(wire, scale_layout, x, scales).packed() if wire or scale_layout else b"",
             slab_rows,
             weights is None and self._tokens > 0,
@@ -187,7 +189,7 @@ class EagerStep(Step):
         self.handle: int = _HANDLE(self._described)[0]
         if self.handle:
             state.open_steps.add(self.handle)
-        if status:
+        if failed(status):
             error = failure()
             if self.handle:  # it has been sent, but the caller gets no step to go on with
                 state.close()
@@ -198,7 +200,12 @@ class EagerStep(Step):
     def _tensor(self, name: str) -> Any:
         if self._described is None:
             raise OutOfOrderError(f"epmesh: the step has ended, and its {name} with it")
-        return self._state.view(self._described[_PLACES[name]])
+        described = self._described[_PLACES[name]]
+        known = self._state.views.get(described)
+        # A caller's write may have resized the tensor, or given it a history.
+        if known is not None and not known[0].requires_grad and known[0].shape == known[1]:
+            return known[0]
+        return self._state.new_view(described) if described != _LEFT_OUT else None
 
     @property
     def output(self) -> Tensor:
@@ -212,7 +219,7 @@ class EagerStep(Step):
         return self.handle - 2**63
 
     def _check(self, status: int, result: Tensor | None = None) -> None:
-        if not status:
+        if not failed(status):
             return
         error = failure(result)
         if isinstance(error, PartialError):
@@ -269,8 +276,8 @@ class EagerStep(Step):
         addend: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        state, copies = self._state, list[Tensor]()
-        device = state.device
+        state, device = self._state, self._state.device
+        copies: list[Tensor] = []
         if out is None:
             out = device.empty((self._tokens, state.shape.hidden), state.shape.dtype)
         elif getattr(out, "requires_grad", False) and torch.is_grad_enabled():

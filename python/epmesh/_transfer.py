@@ -29,7 +29,7 @@ class Request:
     """A transfer that goes on in the background. It keeps its tensors, which must be left alone until it is done."""
 
     def __init__(self, handle: int, endpoint: Endpoint, tensors: Sequence[Tensor]) -> None:
-        self._handle = Handle(handle, tensors)
+        self._handle = Handle(handle, tensors, endpoint._handle)
         endpoint._keep_until_done(self)
 
     def wait(self, timeout: float | None = None) -> int:

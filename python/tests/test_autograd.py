@@ -10,6 +10,7 @@ import torch
 from ranks import Job, Rank
 from reference import HIDDEN, Batch, assert_near, assert_same, batch, expected, gain, run_experts, run_per_token
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 Layer = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -91,6 +92,15 @@ def test_gradients_of_tokens_weights_and_experts_are_a_dense_layers(job: Job) ->
                 check_gradients(rank, group, layer_of(group, way))
 
     job.run(2, main)
+
+
+def test_activation_checkpointing_recomputes_whole_steps(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        with rank.group(layout="per-token", in_flight=1) as group:
+            layer = layer_of(group, "step")
+            check_gradients(rank, group, lambda *args: checkpoint(layer, *args, use_reentrant=False))
+
+    cpu.run(2, main)
 
 
 def test_a_rank_whose_experts_get_nothing_takes_part_in_the_backward_pass(cpu: Job) -> None:

@@ -103,6 +103,29 @@ def test_ctrl_c_ends_a_wait_and_the_halves_go_on_after_it(cpu: Job) -> None:
     cpu.run(2, main)
 
 
+def test_a_handlers_exception_is_raised_even_if_the_call_succeeds_meanwhile(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        def handler(*_: object) -> None:
+            rank.meet("signalled")
+            rank.meet("passed")
+            time.sleep(0.05)
+            raise KeyboardInterrupt
+
+        group = rank.group()
+        if rank.number == 0:
+            signal.signal(signal.SIGINT, handler)
+            signal_soon(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                group.all_gather(b"")
+        else:
+            rank.meet("signalled")
+            group.all_gather(b"")
+            rank.meet("passed")
+        rank.meet("raised")
+
+    cpu.run(2, main)
+
+
 def test_a_wait_releases_the_gil_and_a_thread_or_a_signal_handler_may_close_the_group(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         first, second = rank.group(), rank.group()
