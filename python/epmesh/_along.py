@@ -24,8 +24,8 @@ def route(
     tag: int,
     most_tokens: int,
     slab_rows: int,
-) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Returns the routes' memory, their counts and offsets, and their rows, which are -1 if only the GPU knows."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the routes' memory, counts and offsets."""
     state = State.of(key)
     describe, copies = state.device.describe, list[Tensor]()
     described_ids = describe("topk_ids", ids, copies)
@@ -42,7 +42,7 @@ def route(
         slab_rows,
     )
     status = lib.route(state.handle.value, routing, wait(), ctypes.byref(routes))
-    result = (memory, *state.keep_routes(memory, routes), routes.rows) if routes.handle else None
+    result = (memory, *state.keep_routes(memory, routes)) if routes.handle else None
     if failed(status) or result is None:
         raise failure(result)
     return result
@@ -74,7 +74,7 @@ def dispatch(
     described_x = describe("x", x, copies)
     form = state.shape.format_of(wire, scale_layout, x, scales)
     hidden = state.shape.hidden if form.wire == "opaque" else x.shape[-1]
-    handle, experts = state.find_routes(memory)
+    handle, experts, _ = state.find_routes(memory)
     tensors = state.allocate(rows, form, hidden, weights is not None)
     if zero_padding:
         for tensor in tensors[0], tensors[1], tensors[4]:
@@ -119,7 +119,7 @@ def combine(
     """Returns each token's sum, and each slot's entry of `row_values`."""
     state = State.of(key)
     describe, copies = state.device.describe, list[Tensor]()
-    handle, experts = state.find_routes(memory)
+    handle, experts, _ = state.find_routes(memory)
     described_outputs = describe("outputs", _slabs_in_use(state, experts, outputs), copies)
     y, slots = allocate_sums(state, outputs, tokens, row_values is not None)
     back = _pack_return(

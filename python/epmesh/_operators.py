@@ -64,26 +64,27 @@ def route(
     tag: int,
     most_tokens: int,
     slab_rows: int,
-    counted: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the memory, counts and offsets, and if `counted`, a tensor of no elements that is as long as the rows."""
-    state = State.of(key)
-    memory, counts, offsets, rows = _along.route(
-        key, ids, weights, valid_tokens, placement, tag, most_tokens, slab_rows
-    )
-    return (
-        memory,
-        *_copy_index(state, counts, offsets, True),
-        state.device.empty((rows if counted else 0, 0), torch.uint8),
-    )
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the routes' memory, counts and offsets."""
+    memory, counts, offsets = _along.route(key, ids, weights, valid_tokens, placement, tag, most_tokens, slab_rows)
+    return memory, *_copy_index(State.of(key), counts, offsets, True)
 
 
 @route.register_fake  # type: ignore[untyped-decorator]
-def _(key: str, ids: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _(key: str, ids: Tensor, *_: Any) -> tuple[Tensor, ...]:
     state = State.of(key)
-    rows = library.get_ctx().new_dynamic_size() if args[-1] else 0
-    return state.routes_memory(ids.shape[0]), *_index_tensors(state), state.device.empty((rows, 0), torch.uint8)
+    return state.routes_memory(ids.shape[0]), *_index_tensors(state)
 
+
+def _count_rows(key: str, memory: Tensor) -> Tensor:
+    """Returns a tensor of no elements that is as long as the routes' rows."""
+    state = State.of(key)
+    return state.device.empty((state.find_routes(memory).rows, 0), torch.uint8)
+
+
+# It is apart from route, because Inductor cannot lower an effect whose shape depends on data.
+count_rows = library.custom_op("epmesh::count_rows", _count_rows, mutates_args=())
+count_rows.register_fake(lambda key, memory: memory.new_empty((library.get_ctx().new_dynamic_size(), 0)))
 
 dispatch_along = _operator("dispatch_along")(_along.dispatch)
 

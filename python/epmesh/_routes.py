@@ -203,11 +203,13 @@ def route(
     args = state.key, ids, plain_weights, valid_tokens, placement, tag, most_tokens, rows if batched else 0
 
     if torch.compiler.is_compiling():
-        memory, counts, offsets, length = _operators.route(*args, counted)
-        return Routes(state, memory, ids.shape[0], weights, counts, offsets, [length.shape[0]] if counted else bound)
+        memory, counts, offsets = _operators.route(*args)
+        lead = [_operators.count_rows(state.key, memory).shape[0]] if counted else bound
+        return Routes(state, memory, ids.shape[0], weights, counts, offsets, lead)
 
-    def finish(result: tuple[Tensor, Tensor, Tensor, int]) -> Routes:
-        memory, counts, offsets, needed = result
+    def finish(result: tuple[Tensor, Tensor, Tensor]) -> Routes:
+        memory, counts, offsets = result
+        needed = state.find_routes(memory).rows
         exact = not batched and not rows and needed >= 0
         lead = [len(counts), bound[1]] if batched else [needed] if exact else bound
         return Routes(state, memory, len(ids), weights, counts, offsets, lead, not exact or shape.alignment > 1)

@@ -94,6 +94,12 @@ class Shape:
         return self.top_k if self.layout == "per-token" else 1
 
 
+class KeptRoutes(NamedTuple):
+    handle: int
+    experts: int  # that this rank had
+    rows: int  # or -1 if only the GPU knows
+
+
 class State:
     """An open group. Its key names it to the custom operators, whose arguments cannot be objects."""
 
@@ -109,7 +115,7 @@ class State:
         self.views: dict[bytes, tuple[Tensor, torch.Size]] = {}
         self.open_steps: set[int] = set()
         self.traced_steps: dict[int, EagerStep] = {}
-        self.routes: dict[int, tuple[int, int]] = {}  # a handle and the local experts, by the address of the memory
+        self.routes: dict[int, KeptRoutes] = {}  # by the address of the memory
         self._routes_head = self._routes_bytes(0)
         self._routes_per_token = self._routes_bytes(1) - self._routes_head
 
@@ -149,7 +155,7 @@ class State:
 
     def keep_routes(self, memory: Tensor, routes: _abi.Routes) -> tuple[Tensor, Tensor]:
         """Makes routes last as long as their memory, by which they are then known. Returns their counts and offsets."""
-        address, entry = memory.data_ptr(), (routes.handle, routes.counts.shape[0])
+        address, entry = memory.data_ptr(), KeptRoutes(routes.handle, routes.counts.shape[0], routes.rows)
         self.routes[address] = entry
         storage = memory.untyped_storage()
         not_at_exit(weakref.finalize(storage, _forget_routes, self.routes, address, entry, Handle(routes.handle)))
@@ -160,9 +166,9 @@ class State:
         )
         return counts, offsets
 
-    def find_routes(self, memory: Tensor | None) -> tuple[int, int]:
+    def find_routes(self, memory: Tensor | None) -> KeptRoutes:
         if memory is None:
-            return 0, self.shape.max_local_experts
+            return KeptRoutes(0, self.shape.max_local_experts, 0)
         if (entry := self.routes.get(memory.data_ptr())) is None:
             raise BadInputError("epmesh: the memory of the routes has been moved: it must stay where it is")
         return entry
@@ -193,7 +199,7 @@ class State:
         ]
 
 
-def _forget_routes(known: dict[int, tuple[int, int]], address: int, entry: tuple[int, int], handle: Handle) -> None:
+def _forget_routes(known: dict[int, KeptRoutes], address: int, entry: KeptRoutes, handle: Handle) -> None:
     if known.get(address) == entry:
         del known[address]
     handle.close()

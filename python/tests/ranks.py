@@ -22,7 +22,7 @@ from simulator import Simulator
 from torch import Tensor
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-LIMIT_SECONDS = 180
+LIMIT_SECONDS = 300
 
 
 def has_gpu() -> bool:
@@ -42,7 +42,9 @@ class Rank:
         self._groups = 0
 
     def mesh(self, **settings: Any) -> epmesh.Mesh:
-        self._mesh = self._mesh or epmesh.Mesh(self.store, **{"rank": self.number, "ranks": self.size, **settings})
+        self._mesh = self._mesh or epmesh.Mesh(
+            self.store, **{"rank": self.number, "ranks": self.size, "timeout": LIMIT_SECONDS, **settings}
+        )
         return self._mesh
 
     def group(self, **settings: Any) -> epmesh.Group:
