@@ -9,9 +9,11 @@ class Error(RuntimeError):
 
     `causes` names every kind of failure that applies, as epmesh.h's statuses do, in lower case: "gone", "timeout",
     "dropped", "mismatch", "masked", "abandoned", "agreeing", "no_quorum", "canceled", "forked" and so on.
+    `ranks` are the peers at fault, if any.
     """
 
     causes: frozenset[str] = frozenset()
+    ranks: tuple[int, ...] = ()
 
 
 class BadInputError(Error, ValueError):
@@ -39,7 +41,6 @@ class PartialError(Error):
     not be used, and all others are right. `ranks` failed, or had experts that tokens could not reach.
     """
 
-    ranks: tuple[int, ...] = ()
     tokens: tuple[int, ...] = ()
     result: Any = None
 

@@ -71,8 +71,9 @@ def failure(result: Any = None) -> BaseException:
         return TimeoutError(text)
     error = _EXCEPTIONS.get(status, Error)(text)
     error.causes = frozenset(name for bit, name in enumerate(_abi.STATUSES) if causes >> bit & 1)
+    error.ranks = tuple(ranks)
     if isinstance(error, PartialError):
-        error.ranks, error.tokens, error.result = tuple(ranks), tuple(tokens), result
+        error.tokens, error.result = tuple(tokens), result
     return error
 
 

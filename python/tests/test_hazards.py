@@ -35,7 +35,7 @@ def take_step(group: epmesh.Group) -> None:
 
 
 def signal_soon(number: int) -> None:
-    threading.Timer(0.1, os.kill, (os.getpid(), number)).start()
+    threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
 
 
 def test_importing_loads_nothing_and_a_fork_after_loading_gets_an_error(cpu: Job) -> None:
@@ -74,8 +74,8 @@ def test_ctrl_c_ends_a_wait_and_the_halves_go_on_after_it(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         def interrupt_first(name: str, call: Callable[[], object]) -> None:
             if rank.number == 0:
-                signal_soon(signal.SIGINT)
                 with pytest.raises(KeyboardInterrupt):
+                    signal_soon(signal.SIGINT)
                     call()
             rank.meet(name)
 
@@ -216,3 +216,19 @@ def test_meshes_close_safely_when_ucx_was_loaded_first(cpu: Job) -> None:
                 take_step(epmesh.Group(mesh, experts=6, top_k=2, hidden=HIDDEN, max_tokens=8))
 
     cpu.run(2, main)
+
+
+def test_another_user_of_ucx_keeps_its_routines_and_its_log(cpu: Job, capfd: pytest.CaptureFixture[str]) -> None:
+    def main(rank: Rank) -> None:
+        take_step(rank.group())
+        ucx = another_ucx_user()
+        address = ctypes.cast(ctypes.CDLL(None).ucs_socket_send, ctypes.c_void_p).value
+        assert address == ctypes.cast(ucx.ucs_socket_send, ctypes.c_void_p).value
+        os.environ["UCX_NET_DEVICES"] = "no-such-device"  # about which UCX logs a warning
+        os.environ["UCX_TLS"] = "tcp,self"
+        features = (ctypes.c_uint64 * 16)(1, 1)  # a ucp_params_t that asks for tag matching
+        ucx.ucp_init_version(1, 10, features, None, ctypes.byref(ctypes.c_void_p()))
+        ucx.ucs_log_flush()
+
+    cpu.run(1, main)
+    assert "no-such-device" in capfd.readouterr().out

@@ -197,7 +197,7 @@ def test_ranks_that_disagree_are_refused(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         with pytest.raises(epmesh.Error, match="Hidden") as caught:
             rank.group(hidden=HIDDEN + rank.number)
-        assert "mismatch" in caught.value.causes
+        assert "mismatch" in caught.value.causes and caught.value.ranks == (1 - rank.number,)
         with pytest.raises(epmesh.Error, match="rma.*shm"):
             rank.group(ways=["rma", "device"])
         rank.meet("refused")

@@ -184,7 +184,7 @@ def test_what_cannot_work_is_refused(cpu: Job, tmp_path: Path) -> None:
 
 
 def test_the_example_goes_on_with_the_same_tokens_when_a_rank_is_killed(cpu: Job, tmp_path: Path) -> None:
-    path, tokens = save("Qwen3Moe", tmp_path), 40
+    path, tokens = save("Qwen3Moe", tmp_path), 80
 
     def alone(rank: Rank) -> Any:
         model = epmesh.transformers.from_pretrained(path, peers=rank.mesh())

@@ -54,7 +54,7 @@ def from_pretrained(
         replicas: how many ranks hold each expert.
         max_local_experts: the most experts of a layer that this rank may come to hold. By default it is all of them.
         chunk_tokens: the tokens of a rank that travel at once, which sizes the buffers. Batches may be longer.
-        tile_rows: the rows of each matrix product in an expert: by default 16 on a CPU and 128 on a GPU. Because that
+        tile_rows: the rows of each matrix product in an expert: by default 8 on a CPU and 128 on a GPU. Because that
             is fixed, a token's bits do not depend on what other ranks send. 0 takes all rows at once, which is faster.
         options: go to Transformers' from_pretrained, such as `revision` or `attn_implementation`.
     """
@@ -76,7 +76,7 @@ def from_pretrained(
         model, layers = load_without_experts(path, config, element, options)
         model.requires_grad_(False).to(device)
         checkpoint = Checkpoint(path, model, layers, hub)
-        rows = tile_rows if tile_rows is not None else 16 if torch.device(device).type == "cpu" else 128
+        rows = tile_rows if tile_rows is not None else 8 if torch.device(device).type == "cpu" else 128
         experts = [Experts(layer, checkpoint, model.device, rows) for layer in layers]
         top_k = _top_k(model)
         member = Member(
