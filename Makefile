@@ -34,7 +34,7 @@ install: ucx
 		capi/epmesh.pc.in >"$(DESTDIR)$(PREFIX)/lib/pkgconfig/epmesh.pc"
 
 wheel: ucx
-	scripts/wheel dist
+	scripts/wheel dist $(UCX_PREFIX)
 
 run: bin/epbench
 	bin/epbench run $(FLAGS)

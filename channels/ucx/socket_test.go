@@ -3,7 +3,24 @@ package ucx
 import (
 	"testing"
 	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
+
+func TestAChannelLearnsItsSocket(t *testing.T) {
+	r := newRoute(t, Transport{Way: TCP})
+	require.True(t, socketsWatched())
+	r.sender.Send(r.source, r.fill(1), 1, 1)
+	require.Eventually(t, r.sender.Idle, timeout, time.Millisecond)
+
+	ch := r.link.channels[0]
+	ch.worker.mu.Lock()
+	defer ch.worker.mu.Unlock()
+	kind, err := unix.GetsockoptInt(int(ch.c.socket), unix.SOL_SOCKET, unix.SO_PROTOCOL)
+	require.NoError(t, err)
+	require.Equal(t, unix.IPPROTO_TCP, kind)
+}
 
 func TestClosingDoesNotWaitForAPeerThatTakesNothing(t *testing.T) {
 	r := newRoute(t, Transport{Way: TCP})
