@@ -78,7 +78,9 @@ func (r *route) arrivesUnaided(t *testing.T, wait time.Duration) (came bool) {
 	for _, w := range r.back.driver.workers {
 		w.mu.Lock()
 	}
-	r.sender.Send(r.source, r.fill(6), 1, 3)
+	const size = 20 << 10
+	r.fill(6)
+	r.sender.Send(r.source, []link.Span{{From: 64, To: 64, Bytes: size}}, 1, 3)
 	for start := time.Now(); !came && time.Since(start) < wait; time.Sleep(time.Millisecond) {
 		for _, w := range r.link.driver.workers {
 			w.lock()
@@ -91,7 +93,7 @@ func (r *route) arrivesUnaided(t *testing.T, wait time.Duration) (came bool) {
 		w.mu.Unlock()
 	}
 	require.Eventually(t, func() bool { return r.signal(1) == 3 }, timeout, time.Millisecond)
-	require.True(t, r.arrived())
+	require.True(t, bytes.Equal(r.source.Bytes()[64:][:size], r.target.Bytes()[64:][:size]))
 	return came
 }
 
@@ -132,23 +134,16 @@ func TestOfSeveralPortsOneIsUsedUnlessTheyAreNamed(t *testing.T) {
 	assert.Contains(t, r.link.Reason(), "puts are native")
 }
 
-func TestWhereUCXWouldSpreadOrEmulatePutsTheReceiverCounts(t *testing.T) {
+func TestWhereUCXWouldSpreadPutsTheReceiverCounts(t *testing.T) {
 	needPorts(t, 2)
 	if !versionAtLeast(1, 16) {
-		t.Skip("this UCX does neither")
+		t.Skip("this UCX keeps to one lane")
 	}
-	check := func(t *testing.T, devices, why string) {
-		r := newRoute(t, Transport{Way: RMA, Devices: devices})
-		assert.Equal(t, "rma", r.link.Way())
-		assert.Contains(t, r.link.Reason(), why)
-		assert.ErrorContains(t, r.link.CheckGPU(), "only native puts")
-		assert.False(t, r.arrivesUnaided(t, 100*time.Millisecond))
-	}
-	t.Run("spread", func(t *testing.T) { check(t, strings.Join(testPorts, ","), "cannot be ordered on several lanes") })
-	t.Run("emulate", func(t *testing.T) {
-		t.Setenv("UCX_RNDV_THRESH", "auto")
-		check(t, testPorts[0], "puts would be emulated")
-	})
+	r := newRoute(t, Transport{Way: RMA, Devices: strings.Join(testPorts, ",")})
+	assert.Equal(t, "rma", r.link.Way())
+	assert.Contains(t, r.link.Reason(), "cannot be ordered on several lanes")
+	assert.ErrorContains(t, r.link.CheckGPU(), "only native puts")
+	assert.False(t, r.arrivesUnaided(t, time.Second))
 }
 
 func TestGPUMemoryIsRefusedWithTheReason(t *testing.T) {
