@@ -13,26 +13,30 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// These tests need an RDMA port. scripts/test-rdma runs them in a virtual machine that has one in software.
+// These tests need RDMA ports. scripts/test-rdma runs them in a virtual machine that has two in software.
 
-// rdmaJob is an epbench job of two ranks on that port.
+// rdmaJob is an epbench job of two ranks.
 type rdmaJob struct {
 	flags string
 	paths []string
 	under [2]string // for each rank, a command that runs the rest
-	env   []string
+	lossy bool      // its path drops the packets of UCX's wire-up, as a wrong GID does on real RoCE
 }
 
 func (j rdmaJob) start(t *testing.T) (ranks []*process) {
 	t.Helper()
-	port, _, _ := strings.Cut(os.Getenv("EPMESH_TEST_RDMA_PORTS"), ",")
-	if port == "" {
-		t.Skip("this needs an RDMA port: run make test-rdma")
+	ports := strings.Split(os.Getenv("EPMESH_TEST_RDMA_PORTS"), ",")
+	if len(ports) < 2 {
+		t.Skip("this needs two RDMA ports: run make test-rdma")
 	}
-	common := args("--device cpu --bind none --job test --net-devices "+port+" --store", "dir:"+t.TempDir())
+	common := args("--device cpu --bind none --job test --store", "dir:"+t.TempDir())
 	for rank, under := range j.under {
-		command := slices.Concat(args(under, epbench(t)), args(j.flags, j.paths...), common)
-		ranks = append(ranks, start(t, command[0], command[1:], append([]string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=2"}, j.env...)...))
+		port, env := ports[0], []string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=2"}
+		if j.lossy { // nothing joins the two ports, and with this variable UCX 1.13 drops its packets on either
+			port, env = ports[rank], append(env, "UCX_UD_ETH_DGID_CHECK=y")
+		}
+		command := slices.Concat(args(under, epbench(t)), args(j.flags, j.paths...), common, []string{"--net-devices", port})
+		ranks = append(ranks, start(t, command[0], command[1:], env...))
 	}
 	return ranks
 }
@@ -89,17 +93,14 @@ func TestRDMAPlaysAPlanWithAKill(t *testing.T) {
 	ranks[1].succeeds()
 }
 
-// dropsPackets has a software NIC's path lose the packets of UCX's wire-up, as a wrong GID does on real RoCE.
-var dropsPackets = []string{"UCX_UD_ETH_DGID_CHECK=y"}
-
 func TestRDMAPathThatDropsPacketsIsAnErrorOnEveryRank(t *testing.T) {
-	for _, p := range (rdmaJob{flags: "run --transport rma --timeout 10s" + small, env: dropsPackets}).start(t) {
+	for _, p := range (rdmaJob{flags: "run --transport rma --timeout 10s" + small, lossy: true}).start(t) {
 		p.fails(1, "did not connect within 10s", "drops packets", "UCX_IB_GID_INDEX")
 	}
 }
 
 func TestRDMARankThatWaitsForLostPacketsObeysSIGTERM(t *testing.T) {
-	ranks := rdmaJob{flags: "run -v --transport rma --timeout 1h" + small, env: dropsPackets}.start(t)
+	ranks := rdmaJob{flags: "run -v --transport rma --timeout 1h" + small, lossy: true}.start(t)
 	for _, p := range ranks {
 		p.awaitLog("opening channels", 1)
 	}

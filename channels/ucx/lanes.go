@@ -108,8 +108,8 @@ func (f endpointFacts) choosePath(sharedWillDo bool) (path, error) {
 		p.how = fmt.Sprintf(instead+"puts cannot be ordered on several lanes (%s): name one RDMA port in Devices", strings.Join(oneSided, ", "))
 	case p.nic && len(putting) == 0:
 		p.how = fmt.Sprintf(instead+"puts would be emulated on %s: use UCX 1.19.1 or later, and leave UCX_RNDV_THRESH unset", oneSided[0])
-	case len(putting) == 0:
-		p.puts, p.how = true, "puts are emulated on "+oneSided[0]
+	case len(putting) == 0: // on shared memory a lane for short puts will do, and those are not described
+		p.puts, p.how = true, "puts may be emulated on "+oneSided[0]
 	default:
 		p.puts, p.native, p.how = true, true, "puts are native on "+putting[0]
 	}

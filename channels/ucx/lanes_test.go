@@ -35,7 +35,7 @@ func TestPutsGoOnlyWhereTheyAreSafeAndCanBeOrdered(t *testing.T) {
 		{bulk + second, false, false, messages, "several lanes (rc_mlx5/mlx5_0:1, rc_mlx5/mlx5_1:1)"},
 		{bulk + tcpBulk, false, false, messages, "over TCP"},
 		{shared + oldPut, true, true, path{rma: true, puts: true, native: true}, "native on sysv/memory"},
-		{shared, false, true, path{rma: true, puts: true}, "emulated on sysv/memory"},
+		{shared, false, true, path{rma: true, puts: true}, "may be emulated on sysv/memory"},
 		{shared + tcp, false, true, path{rma: true}, "over TCP"},
 		{shared + oldPut, true, false, path{}, ""},
 		{tcpBulk, false, true, path{}, ""},

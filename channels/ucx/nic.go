@@ -65,7 +65,7 @@ func (d *driver) startContext(log *slog.Logger) error {
 			continue
 		}
 		config[key] = value
-		if transport, bare, _ := strings.Cut(key, "_"); transport == "TCP" || transport == "IB" { // as UCX 1.13 spells it
+		if bare, ok := strings.CutPrefix(key, "TCP_"); ok { // as UCX 1.13 spells it
 			config[bare] = value
 		}
 	}
