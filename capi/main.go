@@ -7,8 +7,6 @@
 package main
 
 // #cgo CFLAGS: -I${SRCDIR}/include
-// #cgo LDFLAGS: -ldl
-// #cgo pkg-config: ucx
 import "C"
 
 import _ "embed" // for headers

@@ -23,7 +23,7 @@ static void give_back(int number, const struct link_map *ucs) {
 // This runs after UCX's constructors and, by its priority, before Go's runtime notes the handlers that it
 // finds.
 __attribute__((constructor(101))) static void give_signals_back(void) {
-  const struct link_map *ucs = object_of(dlsym(RTLD_DEFAULT, "ucs_debug_disable_signal"));
+  const struct link_map *ucs = object_of(ucs_debug_disable_signal);  // a private copy has other names
   const struct link_map *later = object_of(give_signals_back);
   if (!ucs || !later) return;
   do later = later->l_next;
