@@ -29,6 +29,9 @@ func cases(t *testing.T, b backend) {
 	if short() {
 		n = (n + 3) / 4
 	}
+	if testing.Short() { // rapid then takes a fifth, rounded down
+		n *= 5
+	}
 	require.NoError(t, flag.Set("rapid.checks", strconv.Itoa(n**scale)))
 }
 
