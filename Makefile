@@ -13,7 +13,8 @@ SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
 PREFIX ?= /usr/local
 
-.PHONY: install wheel build run test lint kernels check-kernels check-api bench gpu-check soak clean ucx bin/epbench bin/epbench-sim
+.PHONY: build install wheel run test test-race test-rdma test-arm64 test-wheel lint kernels check-kernels check-api bench gpu-check soak clean
+.PHONY: ucx bin/epbench bin/epbench-sim
 
 build: bin/epbench
 
@@ -41,7 +42,13 @@ run: bin/epbench
 
 test: bin/epbench bin/epbench-sim
 	EPBENCH=$(CURDIR)/bin/epbench EPBENCH_SIM=$(CURDIR)/bin/epbench-sim go test -tags cudasim ./...
+	scripts/test-python
+
+test-race: ucx
 	go test -short $(RACE) $(RACE_PACKAGES)
+
+test-rdma test-arm64 test-wheel:
+	scripts/$@
 
 lint: ucx
 	@scripts/need clang-format
