@@ -49,6 +49,7 @@ func (a *args) groupConfig(name string, c *C.epmesh_group_config) (ep.Config, *d
 		MaxLocalExperts: int(c.max_local_experts), InFlight: int(c.in_flight), Quorum: int(c.quorum),
 		StreamOnly: a.flag("stream_only", c.stream_only), PreferLocal: a.flag("prefer_local", c.prefer_local),
 		Members: a.list("members", &c.members), Name: C.GoString(c.name),
+		SpreadOverAll: a.flag("spread_over_all", c.spread_over_all),
 	}
 	if ways := C.GoString(c.ways); ways != "" {
 		config.Ways = strings.Split(ways, ",")

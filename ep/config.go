@@ -94,6 +94,9 @@ type Config struct {
 	// Members lists the ranks that the group starts with, this one included. The default is those that the
 	// mesh started with, so set it for a group that opens after ranks have joined or left.
 	Members []int
+	// SpreadOverAll makes the default placement one over all of the mesh's MaxRanks, and not only over Members.
+	// It is for engines in which a rank's number decides its experts, whoever else is there. Join refuses it.
+	SpreadOverAll bool
 	// Name tells apart groups that share a mesh.
 	Name string
 	// Device is where tensors live and kernels run. Nil means the CPU.
@@ -165,9 +168,13 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 	if err := c.check(); err != nil {
 		return nil, err
 	}
-	share := (c.Experts + members - 1) / members
+	owners := members
+	if c.SpreadOverAll {
+		owners = maxRanks
+	}
+	share := (c.Experts + owners - 1) / owners
 	maxLocal := cmp.Or(c.MaxLocalExperts, share)
-	if c.MaxLocalExperts == 0 && members < maxRanks {
+	if c.MaxLocalExperts == 0 && owners < maxRanks {
 		maxLocal = c.Experts
 	}
 	l := wire.NewLayout(wire.Shape{
@@ -182,7 +189,7 @@ func (c Config) layOut(maxRanks, members int) (*wire.Layout, error) {
 	case members < c.Quorum:
 		return nil, fmt.Errorf("the config's Quorum is %d but the group starts with %d ranks", c.Quorum, members)
 	case maxLocal < share:
-		return nil, fmt.Errorf("MaxLocalExperts is %d but %d experts on %d ranks need %d", maxLocal, c.Experts, members, share)
+		return nil, fmt.Errorf("MaxLocalExperts is %d but %d experts on %d ranks need %d", maxLocal, c.Experts, owners, share)
 	case rows > math.MaxInt32:
 		return nil, fmt.Errorf("a rank would need room for %d rows, in %.0f GiB, but rows are numbered up to %d: lower MaxTokens",
 			rows, float64(rows)*float64(l.Output.Stride+l.Dispatched.PayloadBytes)*float64(l.Areas)/(1<<30), math.MaxInt32)

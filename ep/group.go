@@ -41,7 +41,7 @@ type Group struct {
 
 // Open allocates a group, and returns when it is active with all of the config's Members.
 // They must be opening it too, or if they are already serving, be calling [Group.Activate] for this rank.
-// The experts are placed over those ranks in consecutive blocks.
+// The experts are placed over those ranks in consecutive blocks, unless the config has SpreadOverAll.
 func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error) {
 	if on == nil {
 		return nil, badInput(errors.New("the mesh is nil"))
@@ -61,7 +61,14 @@ func Open(ctx context.Context, on *channels.Mesh, config Config) (*Group, error)
 	if err := g.allocate(layout); err != nil {
 		return nil, err
 	}
-	if g.placement, err = g.NewPlacement(balance.Spread(config.Experts, members, 1)); err == nil {
+	owners := members
+	if config.SpreadOverAll {
+		owners = make([]int, g.mesh.MaxRanks())
+		for rank := range owners {
+			owners[rank] = rank
+		}
+	}
+	if g.placement, err = g.NewPlacement(balance.Spread(config.Experts, owners, 1)); err == nil {
 		err = g.Activate(ctx, members...)
 	}
 	if err != nil {

@@ -135,6 +135,9 @@ func Join(ctx context.Context, on *channels.Mesh, config JoinConfig) (*Member, S
 // open allocates the group, so that the members need not wait for that.
 func (m *Member) open() (err error) {
 	g, c := m.group, &m.config
+	if c.Group.SpreadOverAll {
+		return badInput(errors.New("the config has SpreadOverAll, but Join places the experts itself: leave it out"))
+	}
 	if m.founders, err = g.startingRanks(); err != nil {
 		return err
 	}

@@ -292,6 +292,7 @@ func TestJoinRefusesBadConfigs(t *testing.T) {
 	for words, spoil := range map[string]func(*ep.JoinConfig){
 		"MaxLocalExperts is not set": func(c *ep.JoinConfig) { c.Group.MaxLocalExperts = 0 },
 		"on 1 ranks need 8":          func(c *ep.JoinConfig) { c.Group.MaxLocalExperts = 4 },
+		"has SpreadOverAll":          func(c *ep.JoinConfig) { c.Group.SpreadOverAll = true },
 		"Layers is -1":               func(c *ep.JoinConfig) { c.Layers = -1 },
 		"Spare is -1":                func(c *ep.JoinConfig) { c.Spare = -1 },
 		"Load and Keep":              func(c *ep.JoinConfig) { c.Keep = nil },

@@ -164,3 +164,17 @@ func TestABadTableIsRefusedAndChangesNothing(t *testing.T) {
 	require.Equal(t, []int{0, 1}, placement.Local())
 	c.rounds(1)
 }
+
+func TestSpreadOverAllGivesARankThatStartsAloneOnlyItsOwnExperts(t *testing.T) {
+	c := start(t, plainBackend(), small, 2)
+	config := ep.Config{Experts: 4, TopK: 2, Hidden: 4, MaxTokens: 4, Name: "alone", Members: []int{1}, MaxLocalExperts: 2}
+	_, err := ep.Open(c.ctx, c.ranks[1].mesh, config)
+	require.ErrorContains(t, err, "4 experts on 1 ranks need 4")
+
+	config.SpreadOverAll = true
+	group, err := ep.Open(c.ctx, c.ranks[1].mesh, config)
+	require.NoError(t, err)
+	defer group.Close()
+	require.Equal(t, ep.Table{{0}, {0}, {1}, {1}}, group.Placement().Table())
+	require.Equal(t, []int{1}, group.Active())
+}

@@ -348,6 +348,7 @@ typedef struct epmesh_group_config {
   // The ways to a peer that this rank accepts, spelt as in its stats: "device,rma-direct". A peer that cannot have
   // one is refused, with EPMESH_MISMATCH on both ranks. By default any will do.
   const char *ways;
+  int64_t spread_over_all;  // a flag: the experts start out over all max_ranks ranks, and not only over the members
 } epmesh_group_config;
 
 // Returns when the group is active with all of its members. They must be opening it too, or be activating this

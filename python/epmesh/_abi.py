@@ -88,7 +88,7 @@ class GroupConfig(Structure):
         _SIZE, ("experts top_k hidden max_tokens", c_int64), ("device", c_uint64), ("dtype", c_int64),
         ("format", Format), ("layout alignment combine combine_wire", c_int64),
         ("max_local_experts in_flight stream_only prefer_local quorum", c_int64), ("members", List),
-        ("name ways", c_char_p),
+        ("name ways", c_char_p), ("spread_over_all", c_int64),
     )  # fmt: skip
 
 

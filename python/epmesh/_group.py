@@ -103,6 +103,7 @@ class Group(Closing):
         prefer_local: a token goes to this rank's own replica of an expert, if it has one.
         quorum: the fewest ranks that may go on after `agree`.
         members: the ranks that the group starts with. The default is those that the mesh did.
+        spread_over_all: the experts start out over all of the mesh's `max_ranks`, and not only over the members.
         name: tells apart groups that share a mesh.
         ways: if set, the only ways by which rows may get to a peer, as PeerStats names them.
         threads: the most that share a large step on a CPU, with the caller's.
@@ -139,6 +140,7 @@ class Group(Closing):
         prefer_local: bool = False,
         quorum: int = 0,
         members: Iterable[int] | None = None,
+        spread_over_all: bool = False,
         name: str = "",
         ways: Iterable[str] = (),
         threads: int = 1,
@@ -163,6 +165,7 @@ class Group(Closing):
             stream_only=stream_only,
             prefer_local=prefer_local,
             quorum=quorum,
+            spread_over_all=spread_over_all,
             name=name.encode(),
             ways=(ways if isinstance(ways, str) else ",".join(ways)).encode(),
         )
@@ -172,7 +175,7 @@ class Group(Closing):
         try:
             starting, max_ranks = self.mesh._members if members is None else sorted(set(members)), self.mesh.max_ranks
             max_local_experts = max_local_experts or (
-                -(-experts // max_ranks) if len(starting) == max_ranks else experts
+                -(-experts // max_ranks) if spread_over_all or len(starting) == max_ranks else experts
             )
             config.device, config.max_local_experts = device_handle.value, max_local_experts
             config.members = _abi.to_list(starting)
