@@ -1,0 +1,1 @@
+"""What deep_ep and nixl_ep share. It is private, and may change."""
