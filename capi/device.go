@@ -34,6 +34,7 @@ func goDeviceOpen(config *C.epmesh_device_config, to *handle) C.int {
 		settings := cuda.Config{
 			Window:          windows[a.choice("window", c.window, C.EPMESH_WINDOW_DEVICE)],
 			Multiprocessors: int(c.multiprocessors), Phased: a.flag("phased", c.phased),
+			HostInboxes: a.flag("host_inboxes", c.host_inboxes),
 		}
 		if !isGPU && (c.ordinal != 0 || settings != cuda.Config{}) {
 			a.refuse("the device is a CPU but has settings of a GPU: set its kind to EPMESH_DEVICE_CUDA")

@@ -279,6 +279,7 @@ typedef struct epmesh_device_config {
   int64_t window;           // CUDA
   int64_t multiprocessors;  // CUDA: the most that one of our kernels occupies; by default all
   int64_t phased;           // CUDA: a flag that promises that ranks which share the GPU take each half in turn
+  int64_t host_inboxes;     // CUDA: a flag: rows from other hosts land in host memory, which saves the GPU's
 } epmesh_device_config;
 
 epmesh_status epmesh_device_open(const epmesh_device_config *config, epmesh_handle *device);
