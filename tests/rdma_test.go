@@ -61,13 +61,12 @@ func TestRDMAPassesVerify(t *testing.T) {
 	assert.Zero(t, report.Failed)
 }
 
+const shortRun = "run --json --iters 3 --warmup 1" + small
+
 // The ranks have UCX's own queue lengths here, and little more locked memory than they ask for.
 func TestRDMAIsChosenForAPeerWhoseMemoryCannotBeMapped(t *testing.T) {
 	under := "env -u UCX_IB_RX_QUEUE_LEN -u UCX_IB_TX_BUFS_GROW " + withLockLimit(132<<20) + " unshare --ipc"
-	report := decode[struct {
-		Verified bool
-		Peers    []struct{ Way, Reason string }
-	}](t, rdmaJob{flags: "run --json --iters 3 --warmup 1" + small, under: [2]string{under, under}}.report(t))
+	report := decode[wayReport](t, rdmaJob{flags: shortRun, under: [2]string{under, under}}.report(t))
 	assert.True(t, report.Verified)
 	require.Len(t, report.Peers, 1)
 	assert.Equal(t, "rma", report.Peers[0].Way)
@@ -97,6 +96,13 @@ func TestRDMAPathThatDropsPacketsIsAnErrorOnEveryRank(t *testing.T) {
 	for _, p := range (rdmaJob{flags: "run --transport rma --timeout 10s" + small, lossy: true}).start(t) {
 		p.fails(1, "did not connect within 10s", "drops packets", "UCX_IB_GID_INDEX")
 	}
+}
+
+func TestRDMAPortsWithNoPathBetweenThemDoNotHinderRanksOfOneHost(t *testing.T) {
+	report := decode[wayReport](t, rdmaJob{flags: shortRun, lossy: true}.report(t))
+	assert.True(t, report.Verified)
+	require.Len(t, report.Peers, 1)
+	assert.Equal(t, "shm", report.Peers[0].Way)
 }
 
 func TestRDMARankThatWaitsForLostPacketsObeysSIGTERM(t *testing.T) {

@@ -38,6 +38,9 @@ type driver struct {
 	unready        error        // why it has no workers
 	sleepsUnbound  bool         // every transport has events
 
+	loopback        *worker // or nil
+	loopbackContext C.ucp_context_h
+
 	life    sync.RWMutex // read while connecting
 	closed  bool
 	holders atomic.Int64 // of the context: the driver until it closes, and each region from Alloc
@@ -50,9 +53,10 @@ type driver struct {
 
 // workerAddress is what a peer needs in order to connect.
 type workerAddress struct {
-	Host    host
-	Process process
-	Workers [][]byte
+	Host     host
+	Process  process
+	Workers  [][]byte
+	Loopback []byte `json:",omitempty"`
 }
 
 func openDriver(config Transport, options link.Options) (*driver, error) {
@@ -79,12 +83,16 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 
 	ours := workerAddress{Host: d.host, Process: thisProcess()}
 	for i := range config.Workers {
-		w, address, err := openWorker(d, i == 0)
+		w, address, err := openWorker(d, d.context, i == 0)
 		if err != nil {
 			d.Close()
 			return nil, fmt.Errorf("opening worker %d: %w", i, err)
 		}
 		d.workers, ours.Workers = append(d.workers, w), append(ours.Workers, address)
+	}
+	var err error
+	if ours.Loopback, err = d.openLoopback(); err != nil {
+		options.Logger.Warn("ranks on this host need a path between their NICs, since UCX has no TCP on loopback", "error", err)
 	}
 	// Last, since UCX warns of the UCX_ variables that its first worker has no use for.
 	if err := d.openMappers(); err != nil {
@@ -129,8 +137,11 @@ func (d *driver) Close() {
 	defer d.life.Unlock()
 	defer ourCalls()()
 	d.closed = true
-	for _, w := range d.workers {
+	for _, w := range d.allWorkers() {
 		w.close()
+	}
+	if d.loopback != nil {
+		closeContext(d.loopbackContext)
 	}
 	for _, m := range d.mappers {
 		m.close()

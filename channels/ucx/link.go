@@ -20,6 +20,7 @@ import (
 type peerLink struct {
 	driver   *driver
 	channels []*channel
+	workers  []*worker // that they are on
 	path     path
 	local    bool // the peer has our System V segments
 	maps     atomic.Bool
@@ -55,8 +56,12 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 	}
 	l.maps.Store(way == SHM || way == Auto && d.host == theirs.Host)
 	d.local.mapped.CompareAndSwap(false, l.Maps())
+	addresses := theirs.Workers
+	if l.workers = d.workers; l.Maps() && d.loopback != nil && theirs.Loopback != nil {
+		l.workers, addresses = []*worker{d.loopback}, [][]byte{theirs.Loopback}
+	}
 	for i := range d.config.Channels * len(d.workers) {
-		if err := l.addChannel(d.workers[i%len(d.workers)], theirs.Workers[i%len(d.workers)]); err != nil {
+		if err := l.addChannel(l.workers[i%len(l.workers)], addresses[i%len(l.workers)]); err != nil {
 			l.Close()
 			return nil, refuse(fmt.Sprintf("UCX finds no path on devices %q (%v)", d.config.devices(), err))
 		}
@@ -169,6 +174,8 @@ func (l *peerLink) Reason() string {
 		return fmt.Sprintf("transport %v was asked for", way)
 	case l.Maps():
 		return "it is on this host"
+	case l.workers[0] == l.driver.loopback:
+		return "its memory cannot be mapped, though it is on this host"
 	case l.path.rma:
 		return "its memory cannot be mapped, and UCX has an RDMA path to it; " + l.path.how
 	}

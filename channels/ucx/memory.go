@@ -215,7 +215,7 @@ func (in *inbox) Descriptor() []byte { return in.shared.encode() }
 
 func (in *inbox) Close() {
 	d := in.driver
-	for _, w := range d.workers { // under each lock in turn, so that no message is still being copied
+	for _, w := range d.allWorkers() { // under each lock in turn, so that no message is still being copied
 		w.mu.Lock()
 		gateToken(&d.gates[in.shared.Gate]).Store(0)
 		w.mu.Unlock()

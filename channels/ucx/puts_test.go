@@ -147,6 +147,15 @@ func TestWhereUCXWouldSpreadPutsTheReceiverCounts(t *testing.T) {
 	assert.False(t, r.arrivesUnaided(t, time.Second))
 }
 
+func TestAPeerOnThisHostThatCannotMapIsSentCopiesPastTheNIC(t *testing.T) {
+	needPorts(t, 1)
+	r := newRoute(t, Transport{Way: Auto, Workers: 2, Devices: testPorts[0]})
+	assert.Equal(t, "tcp", r.link.CopyWay())
+	r.sender.Send(r.source, r.fill(8), 1, 4)
+	require.Eventually(t, func() bool { return r.signal(1) == 4 }, timeout, time.Millisecond)
+	assert.True(t, r.arrived())
+}
+
 func TestGPUMemoryIsRefusedWithTheReason(t *testing.T) {
 	r := newRoute(t, Transport{Way: TCP})
 	assert.False(t, r.link.SendsFromGPU())

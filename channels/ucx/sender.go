@@ -104,8 +104,8 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 	if value != 0 {
 		o.finish(t, value)
 	}
-	for i := len(o.link.driver.workers) - 1; i >= 0; i-- { // the first last, since that takes this thread
-		if w := o.link.driver.workers[i]; w.hasWoken.Load() {
+	for i := len(o.link.workers) - 1; i >= 0; i-- { // the first last, since that takes this thread
+		if w := o.link.workers[i]; w.hasWoken.Load() {
 			w.start()
 		}
 	}

@@ -59,8 +59,8 @@ type Transport struct {
 	Devices string
 	// GPU is the PCI address of this rank's GPU, which cuda.Device.PCIAddress gives. Unless devices are named,
 	// Auto and RMA then use only the RDMA port nearest to it, and GPUs that are equally near to several ports
-	// spread over them. All those ports must be able to reach each other, also within a host. Without it UCX
-	// chooses, and a host's ranks tend to share one port.
+	// spread over them. Those ports must be able to reach the other hosts'. Without it a rank takes the first of
+	// the fastest ports, which a host's ranks then share.
 	GPU string
 }
 

@@ -55,13 +55,13 @@ type worker struct {
 	released chan struct{} // wakes the thread while it stands by
 }
 
-func openWorker(d *driver, first bool) (w *worker, address []byte, err error) {
+func openWorker(d *driver, context C.ucp_context_h, first bool) (w *worker, address []byte, err error) {
 	w = &worker{first: first, sleepsUnbound: d.sleepsUnbound, done: make(chan struct{}), released: make(chan struct{}, 1)}
 	if w.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return nil, nil, err
 	}
 	w.c = (*C.epm_worker)(C.calloc(1, C.sizeof_epm_worker))
-	if err := loggedError(C.epm_open_worker(d.context, &d.gates[0], w.c)); err != nil {
+	if err := loggedError(C.epm_open_worker(context, &d.gates[0], w.c)); err != nil {
 		unix.Close(w.bell)
 		C.free(unsafe.Pointer(w.c))
 		return nil, nil, err

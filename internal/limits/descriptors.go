@@ -37,6 +37,9 @@ func (t Transport) Descriptors(peers int) int {
 	if t.Way == "auto" || t.Way == "rma" {
 		need += t.Workers * t.RDMAPorts * portDescriptors
 	}
+	if t.Way == "auto" && t.RDMAPorts > 0 { // the worker for peers on this host
+		need += workerDescriptors + interfaceDescriptors
+	}
 	return need
 }
 

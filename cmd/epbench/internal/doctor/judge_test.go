@@ -258,8 +258,10 @@ var verdicts = map[string]map[string]verdict{
 		"tcp beside RDMA":          after(way("tcp-staged", 0, 4)).is(Warning, "between hosts that have RDMA", 0),
 		"tcp is all that there is": after(way("tcp-staged", 0, 4), onOne(withoutRDMA)).is(OK, ""),
 		"staged for the NIC":       after(way("rma-staged", 0, 4)).is(Warning, "rma-staged between hosts", 0),
-		"time was up":              after(func(e *evidence) { e.Pairs = e.Pairs[:6] }).is(Unchecked, "6 of the 15 pairs", everyRank...),
-		"without a connection":     after(unconnectedRank).is(Unchecked, "no pair", 4),
+		"no native puts": after(onPairs(func(p *Pair) { p.Ways[0], p.Reasons[0] = "rma", "it is sent active messages, since" }, [2]int{0, 4})).
+			is(Warning, "without native puts", 0),
+		"time was up":          after(func(e *evidence) { e.Pairs = e.Pairs[:6] }).is(Unchecked, "6 of the 15 pairs", everyRank...),
+		"without a connection": after(unconnectedRank).is(Unchecked, "no pair", 4),
 	},
 	"rows": {
 		"changed":              after(onPairs(func(p *Pair) { p.Verified = false }, [2]int{1, 5})).is(Failure, "ranks 1 and 5 (rma-direct)", 1, 5),

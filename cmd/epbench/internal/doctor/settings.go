@@ -18,6 +18,7 @@ var harmful = []struct {
 	{"UCX_TCP_TX_SEG_SIZE", nil, "TCP is several times slower if a message does not fit one segment"},
 	{"UCX_TCP_RX_SEG_SIZE", nil, "TCP is several times slower if a message does not fit one segment"},
 	{"UCX_ZCOPY_THRESH", nil, "rows may then be copied once more before they are sent, and may not be sent from GPU memory"},
+	{"UCX_KEEPALIVE_INTERVAL", nil, "with an RDMA NIC, UCX 1.13 then aborts if a peer does not answer its wire-up"},
 	{"UCX_RNDV_THRESH", nil, "it decides which lanes UCX opens, and so whether its puts are native"},
 	{"UCX_MM_ERROR_HANDLING", []string{"y", "yes", "on", "1"}, "a peer that is killed on a shared-memory lane can jam the worker for the others"},
 	{"UCX_LOG_LEVEL", []string{"trace", "req", "data", "async", "func", "poll"}, "a UCX that was built with tracing then logs on the path of every step"},

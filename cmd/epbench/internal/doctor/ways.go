@@ -34,6 +34,9 @@ func checkWays(e *evidence) findings {
 			case len(from.Plan.Ways) > 0 && !slices.Contains(from.Plan.Ways, way):
 				found = found.add(Failure, cmp.Or(remedy, "add it to --ways, or change --transport or --window"),
 					"rows take %s, which is not in --ways: %s", way, reason).about(rank)
+			case strings.HasPrefix(way, "rma") && strings.Contains(reason, "active messages"):
+				found = found.add(Warning, "do as the reason says; docs/rdma.md has the causes",
+					"rows take %s without native puts, so the receiver's CPU copies them: %s", way, reason).about(rank)
 			case remedy != "":
 				found = found.add(Warning, remedy, "rows take %s %s: %s", way, where, reason).about(rank)
 			}

@@ -88,8 +88,7 @@ func (r *Rank) transport() channels.Transport {
 	if s.Store == "" {
 		transport.Devices = "lo"
 	}
-	// On one host auto sends nothing through a NIC, and need not depend on its NICs reaching each other.
-	if s.Device == CUDA && (way != ucx.Auto || !s.OnOneHost()) {
+	if s.Device == CUDA {
 		transport.GPU = r.Device.GPU.PCIAddress()
 	}
 	return transport
