@@ -21,7 +21,7 @@ class Store(Protocol):
 class Rendezvous:
     """Gives the library a torch store. That has no atomic delete, so an empty value stands for an absent key."""
 
-    def __init__(self, store: Store, prefix: str) -> None:
+    def __init__(self, store: Store, prefix: str, used_once: bool = False) -> None:
         # The library calls the store on threads of its own, so what the store raises is kept here.
         errors: list[Exception] = []
         self.errors = errors
@@ -37,6 +37,10 @@ class Rendezvous:
 
         def swap(key: bytes, old: Any, value: Any, swapped: Any) -> None:
             wanted = _abi.from_bytes(value.contents)
+            if used_once and not wanted and key.startswith(b"rank-"):
+                # A rank's record may stay when it closes. The store's host may have exited, which PyTorch would log.
+                swapped[0] = True
+                return
             swapped[0] = compare_set(key, _abi.from_bytes(old.contents), wanted) == wanted
 
         def guard(function: Any) -> Any:
@@ -69,4 +73,4 @@ def of_process_group(group: "dist.ProcessGroup | None") -> tuple[Rendezvous, int
         raise BadInputError(f"epmesh: ranks meet through a ProcessGroup that has this rank or a Store, not {group!r}")
     with _meshes_lock:
         _meshes_of[group] = serial = _meshes_of.get(group, 0) + 1
-    return Rendezvous(group.get_group_store(), f"epmesh-{serial}/"), group.rank(), group.size()
+    return Rendezvous(group.get_group_store(), f"epmesh-{serial}/", used_once=True), group.rank(), group.size()

@@ -1,3 +1,4 @@
+import signal
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,23 @@ def test_ranks_meet_through_process_groups(cpu: Job) -> None:
                 group.mesh.peers()
 
     cpu.run(3, main)
+
+
+def test_closing_is_silent_after_the_stores_host_has_gone(cpu: Job, capfd: pytest.CaptureFixture[str]) -> None:
+    def main(rank: Rank) -> None:
+        port = int(rank.store.get("port")) if rank.number else 0
+        store = dist.TCPStore("127.0.0.1", port, is_master=rank.number == 0, wait_for_workers=False)
+        rank.store.set("port", str(store.port))
+        with epmesh.Group(dist.ProcessGroup(store, rank.number, 2), **SHAPE) as group:
+            rank.meet("open")
+            if rank.number == 0:
+                rank.die()
+            with pytest.raises(epmesh.PartialError):
+                while True:
+                    group.barrier()
+
+    cpu.run(2, main, {0: signal.SIGKILL})
+    assert "TCPStore" not in capfd.readouterr().err
 
 
 def test_a_stores_exception_is_the_cause_of_the_error(cpu: Job) -> None:

@@ -2,6 +2,8 @@ import ast
 import os
 import re
 import signal
+import sys
+import time
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +20,7 @@ from safetensors.torch import load_file
 EXPERTS = 8
 SMALL = {
     "vocab_size": 64, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2,
-    "num_key_value_heads": 2, "num_experts_per_tok": 2, "initializer_range": 0.1, "bos_token_id": None,
+    "num_key_value_heads": 2, "num_experts_per_tok": 2, "bos_token_id": None,
     "eos_token_id": None, "pad_token_id": 0,
 }  # fmt: skip
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -34,9 +36,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
 MODELS = {family: getattr(transformers, f"{family}ForCausalLM") for family in FAMILIES}  # imported before any fork
 
 
-def save(family: str, folder: Path, **options: Any) -> Path:
+def save(family: str, folder: Path, spread: float = 0.1, **options: Any) -> Path:
     torch.manual_seed(0)
-    model = MODELS[family](MODELS[family].config_class(**{**SMALL, **FAMILIES[family]}))
+    model = MODELS[family](MODELS[family].config_class(**{**SMALL, **FAMILIES[family], "initializer_range": spread}))
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):
             torch.nn.init.normal_(parameter, std=0.1)
@@ -155,6 +157,21 @@ def test_a_survivor_reads_the_experts_that_had_no_replica(cpu: Job, tmp_path: Pa
     cpu.run(2, main, {1: signal.SIGKILL})
 
 
+def test_a_rank_that_dies_of_an_exception_exits_without_waiting_for_the_others(cpu: Job, tmp_path: Path) -> None:
+    path = save("Mixtral", tmp_path)
+
+    def main(rank: Rank) -> None:
+        model = epmesh.transformers.from_pretrained(path, peers=rank.mesh())
+        if rank.number == 1:
+            sys.last_value = RuntimeError()  # as the interpreter does once it has printed a traceback
+            return
+        while len(epmesh.transformers.local_experts(model)[-1]) < EXPERTS:
+            time.sleep(0.01)
+        assert model(prompt(0)).logits.isfinite().all()
+
+    cpu.run(2, main)
+
+
 def test_what_cannot_work_is_refused(cpu: Job, tmp_path: Path) -> None:
     path = save("Qwen3Moe", tmp_path)
     transformers.Qwen3MoeForCausalLM(MODELS["Qwen3Moe"].config_class(**SMALL, mlp_only_layers=[0, 1])).save_pretrained(
@@ -184,7 +201,7 @@ def test_what_cannot_work_is_refused(cpu: Job, tmp_path: Path) -> None:
 
 
 def test_the_example_goes_on_with_the_same_tokens_when_a_rank_is_killed(cpu: Job, tmp_path: Path) -> None:
-    path, tokens = save("Qwen3Moe", tmp_path), 80
+    path, tokens = save("Qwen3Moe", tmp_path, spread=0.5), 80
 
     def alone(rank: Rank) -> Any:
         model = epmesh.transformers.from_pretrained(path, peers=rank.mesh())
@@ -201,4 +218,6 @@ def test_the_example_goes_on_with_the_same_tokens_when_a_rank_is_killed(cpu: Job
     before, _, after = "".join(lines).partition("rank 0: killed by signal 9\n")
     assert f"rank 1: token {tokens} " in after, "the kill came while rank 1 was generating"
     results = dict(re.findall(r"rank (\d): result (.*)", before + after))
-    assert [ast.literal_eval(results[rank]) for rank in "12"] == cpu.run(1, alone)[0]
+    (wanted,) = cpu.run(1, alone)
+    assert len(set(wanted[0])) > 20, "a model that repeats itself would hide a wrong layer"
+    assert [ast.literal_eval(results[rank]) for rank in "12"] == wanted

@@ -8,6 +8,7 @@ never sees it.
 import queue
 import sys
 import threading
+import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -23,8 +24,9 @@ from ._experts import Experts
 # What a rank says in place of a layer.
 _IDLE, _FINISHED = -1, -2
 
-# The seconds for which a rank lets the others wait for its next request: within a forward pass, and otherwise.
-_WITHIN_PASS, _BETWEEN_PASSES = 0.05, 0.005
+# The seconds for which a rank lets the others wait for its next request: within a forward pass, between two,
+# and at most once all have been idle for a while.
+_WITHIN_PASS, _BETWEEN_PASSES, _WHEN_IDLE = 0.05, 0.005, 0.05
 
 _MOST_TOKENS = 65536  # that the library routes at once
 
@@ -119,7 +121,7 @@ class Server(threading.Thread):
             return None
 
     def _serve(self) -> None:
-        patience = 0.0
+        patience, last_busy = 0.0, time.monotonic()
         while not self._member.latest.left:
             request = self._request = self._request or self._next(patience)
             exiting = request is None and _is_exiting()
@@ -131,9 +133,11 @@ class Server(threading.Thread):
                 wishes = [int(wish) for wish in self._member.all_gather(b"%d" % wanted).values()]
                 layer = min((wish for wish in wishes if wish >= 0), default=_IDLE)
                 if layer == _IDLE:
-                    leave, patience = set(wishes) == {_FINISHED}, _BETWEEN_PASSES
+                    leave = set(wishes) == {_FINISHED}
+                    patience = min(_BETWEEN_PASSES + (time.monotonic() - last_busy) / 10, _WHEN_IDLE)
                 else:
                     y = self._exchange(layer, request if request and wanted == layer else self._nothing)
+                    last_busy = time.monotonic()
             except PartialError:
                 pass  # The member remembers it, and sync does not commit the round.
             if self._member.sync(leave=leave).committed and request is not None and y is not None:
