@@ -32,12 +32,12 @@ def main(device: str = "cpu") -> None:
         ) as group,
     ):
         for _ in range(ROUNDS):
-            start = time.perf_counter()
             for ids in routings * (STEPS // ROUTINGS):
+                start = time.perf_counter()
                 step = group.dispatch(x, ids, weights)
                 _tensors = step.output, step.input, step.scales, step.counts, step.offsets
                 step.combine()
-            times.append((time.perf_counter() - start) / STEPS * 1e6)
+                times.append((time.perf_counter() - start) * 1e6)
             if device != "cpu":
                 torch.cuda.synchronize()
         group.check()

@@ -153,6 +153,17 @@ def test_signals_still_end_the_process(cpu: Job, number: int) -> None:
     cpu.run(1, main, {0: number})
 
 
+def test_a_handler_from_before_loading_still_runs(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        take_step(rank.group())
+        with pytest.raises(KeyboardInterrupt):
+            os.kill(os.getpid(), signal.SIGHUP)
+            time.sleep(10)
+
+    cpu.run(1, main)
+
+
 def test_a_view_keeps_its_memory_after_all_is_closed_and_no_longer(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         group, endpoint = rank.group(), epmesh.Endpoint(rank.mesh())
