@@ -60,6 +60,7 @@ lint: ucx
 	clang-format --dry-run -Werror $(C_SOURCES)
 	"$$(scripts/tool scripts)/bin/ruff" check --no-cache $(PYTHON_SOURCES)
 	"$$(scripts/tool scripts)/bin/mypy" --strict --ignore-missing-imports --scripts-are-modules --cache-dir /dev/null $(PYTHON_SOURCES)
+	"$$(scripts/tool torch)/bin/mypy" --strict --cache-dir /dev/null python/epmesh
 	"$$(scripts/tool scripts)/bin/shellcheck" $(SHELL_SOURCES)
 
 kernels:
