@@ -78,7 +78,7 @@ class BaseBuffer:
 
     def get_comm_stream(self) -> Any:
         """Returns the current stream, on which all calls run."""
-        return torch.cuda.current_stream() if torch.cuda.is_initialized() else torch.cpu.current_stream()
+        return torch.cuda.current_stream() if streams.uses_gpu() else torch.cpu.current_stream()
 
     def get_local_buffer_tensor(
         self, dtype: torch.dtype, size: torch.Size | None = None, offset: int = 0, use_rdma_buffer: bool = False

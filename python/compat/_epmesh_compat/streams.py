@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,21 +11,27 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+def uses_gpu() -> bool:
+    """Returns whether this process has begun to use a GPU. Asking does not begin that."""
+    cuda: Any = torch.cuda
+    return bool(cuda.is_initialized())
+
+
 def device_of(tensor: Tensor) -> torch.device:
     return tensor.device
 
 
 def current_device() -> torch.device:
     """Returns the GPU that this process uses, or the CPU if it has not begun to use one."""
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
 
 
 def capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    return uses_gpu() and torch.cuda.is_current_stream_capturing()
 
 
 def synchronize() -> None:
-    if torch.cuda.is_initialized():
+    if uses_gpu():
         torch.cuda.synchronize()
 
 
@@ -33,7 +39,7 @@ class EventHandle:
     """The work that is on the current stream so far. On a CPU that is done already."""
 
     def __init__(self) -> None:
-        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
+        self._event = torch.cuda.current_stream().record_event() if uses_gpu() else None
 
     def current_stream_wait(self) -> None:
         if self._event is not None:

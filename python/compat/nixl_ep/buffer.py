@@ -32,7 +32,7 @@ class Buffer(BaseBuffer):
         low_latency_mode: bool = True,
         group: dist.ProcessGroup | None = None,
         comm: Any = None,
-        tcp_store_group: dist.Store | None = None,
+        tcp_store_group: Any = None,
         timeout_ms: int = 30000,
     ) -> None:
         self.rank, self.group, self.comm, self.tcp_store_group = rank, group, comm, tcp_store_group
@@ -59,7 +59,7 @@ class Buffer(BaseBuffer):
         self.group_size, self._local_experts = num_ranks, num_experts_per_rank
         self.num_rdma_bytes, self.num_nvl_bytes = num_rdma_bytes, num_nvl_bytes
 
-    def set_tcp_store_group(self, tcp_store_group: dist.Store | None) -> None:
+    def set_tcp_store_group(self, tcp_store_group: Any) -> None:
         """Replaces the store, which only `connect_ranks` uses."""
         self.tcp_store_group = tcp_store_group
 

@@ -1,5 +1,5 @@
 """The fixtures and the environment are those of the epmesh package's tests."""
 
-from conftest import cpu, gpu, job
+from conftest import _import_once, cpu, gpu, job
 
-__all__ = ["cpu", "gpu", "job"]
+__all__ = ["_import_once", "cpu", "gpu", "job"]

@@ -2,8 +2,11 @@
 
 import os
 import signal
+from collections.abc import Callable
+from types import SimpleNamespace
 from unittest import mock
 
+import deep_ep
 import nixl_ep
 import pytest
 import torch
@@ -90,11 +93,12 @@ def test_steps_go_on_without_a_rank_that_dies_or_stops(cpu: Job, failure: int) -
     cpu.run(2, main, signals={1: signal.SIGKILL})
 
 
-def test_a_graph_that_was_captured_alone_is_replayed_with_the_ranks_unmasked_since(gpu: Job) -> None:
+@pytest.mark.parametrize("arrival", ["unmasked", "connected"])
+def test_a_graph_that_was_captured_alone_is_replayed_with_a_rank_that_has_arrived_since(gpu: Job, arrival: str) -> None:
     def main(rank: Rank) -> None:
-        buffer, of = nixl_buffer(rank, [0, 1], most_ranks=2), batch(rank.number, 4)
+        buffer, of = nixl_buffer(rank, [], most_ranks=2), batch(rank.number, 4)
         x, ids, weights = rank.put_batch(of)
-        out = rank.put(torch.zeros_like(of.x))
+        out, other = rank.put(torch.zeros_like(of.x)), 1 - rank.number
 
         def layer() -> None:  # the experts return their rows as they are
             rows, _, handle, _, _ = buffer.dispatch(x, ids, 4, EXPERTS, use_fp8=False)
@@ -103,17 +107,43 @@ def test_a_graph_that_was_captured_alone_is_replayed_with_the_ranks_unmasked_sin
         def unchanged(slots: Batch) -> torch.Tensor:
             return expected(slots._replace(ids=slots.ids.clamp(max=0)))
 
-        buffer.update_mask_buffer(1 - rank.number, True)
-        layer()
-        assert_same(rank.get(out), unchanged(without(of, [1 - rank.number], 3)))
-        with mock.patch.object(streams, "capturing", lambda: True):
-            replay = rank.capture(layer)
-        buffer.update_mask_buffer(1 - rank.number, False)
-        replay()
+        step: Callable[[], None] = layer
+        if arrival == "unmasked":
+            buffer.connect_ranks([other], activate=False)
+        if arrival == "unmasked" or rank.number == 0:
+            layer()
+            assert_same(rank.get(out), unchanged(without(of, [other], 3)))
+            with mock.patch.object(streams, "capturing", lambda: True):
+                step = rank.capture(layer)
+        if arrival == "unmasked":
+            buffer.update_mask_buffer(other, False)
+        else:
+            with mock.patch.object(streams, "current_device", lambda: torch.device(rank.device)):
+                buffer.connect_ranks([other])
+        rank.meet("arrived")  # so neither may wait for the other's first step
+        step()
         assert_same(rank.get(out), unchanged(of))
         assert mask_of(rank, buffer) == [0, 0]
 
     gpu.run(2, main)
+
+
+def test_ranks_meet_through_a_communicator(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        def allgather(value: object) -> list[object]:
+            values: list[object] = [None, None]
+            dist.all_gather_object(values, value)
+            return values
+
+        rank.init_process_group()
+        comm = SimpleNamespace(Get_rank=lambda: rank.number, Get_size=lambda: 2, allgather=allgather)
+        nixl, of = nixl_ep.Buffer(rank=rank.number, comm=comm), batch(rank.number, 3)
+        nixl.update_memory_buffers(2, 3, 0)
+        nixl.connect_ranks([0, 1])
+        for buffer in nixl, deep_ep.Buffer(None, comm=comm):
+            assert_same(low_latency_layer(rank, buffer, of), expected(of))
+
+    cpu.run(2, main)
 
 
 def test_high_throughput_calls_send_and_sum_rows(cpu: Job) -> None:

@@ -1,9 +1,10 @@
 """deep_ep's low-latency mode."""
 
-import subprocess
-import sys
+from pathlib import Path
 
+import deep_ep
 import epmesh
+import nixl_ep
 import pytest
 import torch
 from ranks import Job, Rank
@@ -13,12 +14,9 @@ from .layers import deep_buffer, low_latency_layer, slab_outputs, without
 
 
 def test_importing_loads_no_library_and_offers_no_later_interface() -> None:
-    script = (
-        "import deep_ep, deep_ep.utils, nixl_ep\n"
-        "assert 'libepmesh' not in open('/proc/self/maps').read()\n"
-        "assert not hasattr(deep_ep, 'HybridEPBuffer') and not hasattr(deep_ep, 'ElasticBuffer')"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=180)
+    assert deep_ep.topk_idx_t == nixl_ep.topk_idx_t == torch.int64
+    assert "libepmesh" not in Path("/proc/self/maps").read_text()
+    assert not hasattr(deep_ep, "HybridEPBuffer") and not hasattr(deep_ep, "ElasticBuffer")
 
 
 def test_layers_are_exact_whatever_the_most_tokens_of_each_call(job: Job) -> None:
