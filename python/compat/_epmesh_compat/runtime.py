@@ -134,12 +134,24 @@ class Runtime:
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[None]:
-        self._mesh.set_timeout(max(START_SECONDS, self._timeout))
+        """Lets an activation wait long for connected ranks to join it.
+
+        An activation fixes at its start how long it waits for a connection, which for a rank that has just died is in
+        vain. So the timeout is raised only once it is under way.
+        """
+
+        def set_timeout(seconds: float) -> None:
+            with contextlib.suppress(epmesh.ClosedError):
+                self._mesh.set_timeout(seconds)
+
+        raising = threading.Timer(min(self._timeout / 10, 1), set_timeout, [max(START_SECONDS, self._timeout)])
+        raising.start()
         try:
             yield
         finally:
-            with contextlib.suppress(epmesh.ClosedError):
-                self._mesh.set_timeout(self._timeout)
+            raising.cancel()
+            raising.join()
+            set_timeout(self._timeout)
 
     def tolerate(self, error: epmesh.PartialError) -> None:
         """Raises the error, unless the caller learns of it from the mask."""

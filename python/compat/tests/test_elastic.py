@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from unittest import mock
@@ -76,10 +77,12 @@ def test_a_rank_joins_through_a_new_store_warms_up_alone_leaves_and_comes_back(c
 
 
 @pytest.mark.parametrize("failure", [signal.SIGKILL, signal.SIGSTOP])
-def test_steps_go_on_without_a_rank_that_dies_or_stops(cpu: Job, failure: int) -> None:
+def test_steps_wait_for_a_slow_starter_and_go_on_without_a_rank_that_dies_or_stops(cpu: Job, failure: int) -> None:
     def main(rank: Rank) -> None:
         buffer = nixl_buffer(rank, [0, 1], most_ranks=2, timeout_ms=2000)
         rank.store.set(f"pid-{rank.number}", str(os.getpid()))
+        if failure == signal.SIGKILL and rank.number == 1:
+            time.sleep(2.5)
         assert_serves(rank, buffer, [0, 0])
         rank.meet("stepped")
         if rank.number == 1:
