@@ -83,7 +83,7 @@ def complete(url: str, rank: int, prompt: list[int]) -> list[int]:
         return list(json.load(response)["choices"][0]["token_ids"])
 
 
-@pytest.mark.parametrize("backend", ["deepep_low_latency", "nixl_ep"])
+@pytest.mark.parametrize("backend", ["deepep_high_throughput", "deepep_low_latency", "nixl_ep"])
 def test_the_server_gives_the_greedy_tokens_of_transformers(tmp_path: Path, backend: str) -> None:
     model = random_model()
     model.save_pretrained(tmp_path / "model")

@@ -1,7 +1,8 @@
 """A plugin that lets vLLM's package for GPUs serve on a CPU, with its DeepEP and NIXL EP backends.
 
 That package has no CPU kernels, so this has plain PyTorch for those that a greedy Qwen3-MoE needs: attention,
-SiLU, sampling and the model runner's indexing. The experts are vLLM's own NaiveBatchedExperts.
+SiLU, sampling, the model runner's indexing and experts that take a row for each token.
+Batched experts are vLLM's own NaiveBatchedExperts.
 The all-to-all managers, the prepare/finalize classes, the scheduler and the server are vLLM's, unchanged.
 """
 
@@ -14,11 +15,20 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.distributed.device_communicators import all2all
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.experts.fused_batched_moe import NaiveBatchedExperts
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
 MOE = "vllm.model_executor.layers.fused_moe"
-MANAGERS = {"deepep_low_latency": all2all.DeepEPLLAll2AllManager, "nixl_ep": all2all.NixlEPAll2AllManager}
+MANAGERS = {
+    "deepep_low_latency": all2all.DeepEPLLAll2AllManager,
+    "deepep_high_throughput": all2all.DeepEPHTAll2AllManager,
+    "nixl_ep": all2all.NixlEPAll2AllManager,
+}
+LAYERS = {"deepep_ll": "DeepEPLL", "deepep_ht": "DeepEPHT", "nixl_ep": "NixlEP"}
 
 
 class Communicator(CpuCommunicator):
@@ -28,6 +38,36 @@ class Communicator(CpuCommunicator):
         super().__init__(*args, **options)
         if self.use_all2all:
             self.all2all_manager = MANAGERS[self.all2all_backend](self.cpu_group)
+
+
+class PerTokenExperts(NaiveBatchedExperts):
+    """Gives each row the weighted sum of the outputs of its experts that are here."""
+
+    __init__ = modular_kernel.FusedMoEExpertsModular.__init__
+
+    @staticmethod
+    def activation_format() -> Any:
+        return modular_kernel.FusedMoEActivationFormat.Standard
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, rows: int, _: int, hidden: int, *__: Any) -> tuple[tuple[int, ...], ...]:
+        return (0,), (0,), (rows, hidden)
+
+    def apply(self, *, output: Tensor, hidden_states: Tensor, w1: Tensor, w2: Tensor, **given: Any) -> None:
+        total, local = torch.zeros_like(output, dtype=torch.float32), given["expert_map"][given["topk_ids"]]
+        for expert in range(len(w1)):
+            gate, up = (hidden_states @ w1[expert].T).chunk(2, -1)
+            weights = (given["topk_weights"] * (local == expert)).sum(1, keepdim=True)
+            total += (functional.silu(gate) * up) @ w2[expert].T * weights
+        output.copy_(total)
+
+
+def choose_experts(moe_config: Any) -> tuple[Any, type]:
+    if moe_config.activation_format.is_batched:
+        return UnquantizedMoeBackend.BATCHED_TRITON, NaiveBatchedExperts
+    return UnquantizedMoeBackend.TRITON, PerTokenExperts
 
 
 def requests(indices: Tensor, starts: Tensor) -> Iterator[tuple[int, int, int]]:
@@ -127,11 +167,10 @@ def register() -> None:
     replace("vllm._cpu_ops", cpu_attn_get_scheduler_metadata=lambda **_: None)
     vars(torch.ops._C).update(silu_and_mul=silu_and_mul, init_cpu_memory_env=lambda _: None)
 
-    # vLLM imports these, and chooses batched experts, only where it finds a GPU.
-    for module, name in ("deepep_ll", "DeepEPLLPrepareAndFinalize"), ("nixl_ep", "NixlEPPrepareAndFinalize"):
+    # vLLM imports these only where it finds a GPU.
+    for module, prefix in LAYERS.items():
+        name = f"{prefix}PrepareAndFinalize"
         layer = getattr(importlib.import_module(f"{MOE}.prepare_finalize.{module}"), name)
         replace(f"{MOE}.all2all_utils", **{name: layer})
     replace(f"{MOE}.experts.fused_batched_moe", _is_capturing_or_compiling=lambda: False)
-    backend = importlib.import_module(f"{MOE}.oracle.unquantized").UnquantizedMoeBackend.BATCHED_TRITON
-    experts = importlib.import_module(f"{MOE}.experts.fused_batched_moe").NaiveBatchedExperts
-    replace(f"{MOE}.unquantized_fused_moe_method", select_unquantized_moe_backend=lambda **_: (backend, experts))
+    replace(f"{MOE}.unquantized_fused_moe_method", select_unquantized_moe_backend=choose_experts)
