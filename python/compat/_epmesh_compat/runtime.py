@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Ranks may load weights and compile for minutes before they connect, and again before their first step.
 START_SECONDS = 600.0
+_DRAIN_SECONDS = 2.0
 
 # Gives this rank's greeting to the ranks, and returns theirs.
 Exchange = Callable[[list[int], str], list[str]]
@@ -70,6 +72,7 @@ class Channel:
         met: the ranks that are past their first step in it.
         steps: the low-latency steps in flight, oldest first.
         captured: a CUDA graph has steps of it.
+        drained_until: the time before which ranks can be masked at once, since they have had time for their last step.
         version: that of the runtime's mask when the group was last in line with it.
     """
 
@@ -91,7 +94,7 @@ class Channel:
         self.shape, self.on_gpu = shape, device.type == "cuda"
         self.named, self.met = {mesh.rank}, {mesh.rank}
         self.steps: list[Handle] = []
-        self.captured, self.version = False, -1
+        self.captured, self.drained_until, self.version = False, 0.0, -1
 
     def failed(self) -> set[int]:
         return self.named - set(self.group.active())
@@ -220,8 +223,21 @@ class Runtime:
         if active := ranks & set(channel.group.active()):
             if channel.on_gpu:
                 streams.synchronize()
+            if channel.shape != _NO_ROWS:
+                self._drain(channel, active)
             channel.group.mask(active)
             channel.named -= active
+
+    def _drain(self, channel: Channel, ranks: set[int]) -> None:
+        """Gives ranks time to read their last combine, which masking them would cut off, unless they leave sooner.
+
+        Engines pass no barrier with a rank that they remove, so there is no knowing when it has finished.
+        """
+        start = time.monotonic()
+        while start > channel.drained_until and not ranks.isdisjoint(self._mesh.peers()):
+            if (now := time.monotonic()) > start + _DRAIN_SECONDS:
+                channel.drained_until = now + _DRAIN_SECONDS  # engines mask many ranks, in a call for each
+            time.sleep(0.002)
 
     def _align_captured(self) -> None:
         for shape in sorted(self._channels):
@@ -301,6 +317,7 @@ class Runtime:
         channel = self._latest = self._channels.get(shape) or self._open(shape, streams.device_of(like))
         if channel.version != self._version:
             self._align(channel)
+        channel.drained_until = 0.0
         if channel.on_gpu and streams.capturing():
             channel.captured = True
         return channel

@@ -16,7 +16,7 @@ from _epmesh_compat import streams
 from ranks import Job, Rank
 from reference import EXPERTS, HIDDEN, Batch, assert_same, batch, expected
 
-from .layers import low_latency_layer, prepare, without
+from .layers import low_latency_layer, prepare, slab_outputs, without
 
 
 def nixl_buffer(rank: Rank, ranks: list[int], most_ranks: int = 3, timeout_ms: int = 30000) -> nixl_ep.Buffer:
@@ -74,6 +74,31 @@ def test_a_rank_joins_through_a_new_store_warms_up_alone_leaves_and_comes_back(c
                 buffer.destroy()
 
     cpu.run(3, main)
+
+
+@pytest.mark.parametrize("removal", ["disconnect", "mask"])
+def test_a_rank_that_is_removed_still_gets_its_last_combine(cpu: Job, removal: str) -> None:
+    def main(rank: Rank) -> None:
+        buffer, of = nixl_buffer(rank, [0, 1], most_ranks=2), batch(rank.number, 8)
+        rows, _, handle, _, _ = buffer.dispatch(of.x, of.ids, 8, use_fp8=False)
+        y, _, hook = buffer.combine(slab_outputs(rows, rank.number), of.ids, of.weights, handle, return_recv_hook=True)
+        assert hook is not None
+        if rank.number == 1:
+            rank.meet("removing")
+            time.sleep(0.1)
+            hook()
+            buffer.destroy()
+        else:
+            hook()
+            rank.meet("removing")
+            if removal == "mask":
+                buffer.update_mask_buffer(1, True)
+            else:
+                buffer.disconnect_ranks([1])
+            assert_serves(rank, buffer, [0, 1])
+        assert_same(y, expected(of))
+
+    cpu.run(2, main)
 
 
 @pytest.mark.parametrize("failure", [signal.SIGKILL, signal.SIGSTOP])
