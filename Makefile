@@ -13,7 +13,7 @@ SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
 PREFIX ?= /usr/local
 
-.PHONY: build install wheel run test test-race test-rdma test-arm64 test-wheel lint kernels check-kernels check-api bench gpu-check soak clean
+.PHONY: build install wheel run test test-race test-rdma test-arm64 test-wheel test-engines lint kernels check-kernels check-api bench gpu-check soak clean
 .PHONY: ucx bin/epbench bin/epbench-sim
 
 build: bin/epbench
@@ -47,7 +47,7 @@ test: bin/epbench bin/epbench-sim
 test-race: ucx
 	go test -short $(RACE) $(RACE_PACKAGES)
 
-test-rdma test-arm64 test-wheel:
+test-rdma test-arm64 test-wheel test-engines:
 	scripts/$@
 
 lint: ucx
