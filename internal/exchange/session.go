@@ -129,7 +129,7 @@ func (p *Session) Signal(word int, withheld bool) {
 	}
 	if p.sent[word] = value; p.sender != nil {
 		p.send(&p.g.spans, word, value)
-	} else {
+	} else if p.peer.Err() == nil { // or two ranks that are disconnected could go on through their mappings
 		p.ours[word].Store(value)
 	}
 }
