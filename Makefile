@@ -13,7 +13,8 @@ SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
 PREFIX ?= /usr/local
 
-.PHONY: build install wheel run test test-race test-rdma test-arm64 test-wheel test-engines lint kernels check-kernels check-api bench gpu-check soak clean
+.PHONY: build install wheel run lint kernels check-kernels check-api bench gpu-check soak clean
+.PHONY: test test-go test-python test-race test-rdma test-arm64 test-wheel test-engines
 .PHONY: ucx bin/epbench bin/epbench-sim
 
 build: bin/epbench
@@ -40,14 +41,16 @@ wheel: ucx
 run: bin/epbench
 	bin/epbench run $(FLAGS)
 
-test: bin/epbench bin/epbench-sim
+test: ucx
+	$(MAKE) --no-print-directory -j2 --output-sync=target test-go test-python
+
+test-go: bin/epbench bin/epbench-sim
 	EPBENCH=$(CURDIR)/bin/epbench EPBENCH_SIM=$(CURDIR)/bin/epbench-sim go test -tags cudasim ./...
-	scripts/test-python
 
 test-race: ucx
 	go test -short $(RACE) $(RACE_PACKAGES)
 
-test-rdma test-arm64 test-wheel test-engines:
+test-python test-rdma test-arm64 test-wheel test-engines:
 	scripts/$@
 
 lint: ucx
