@@ -113,7 +113,8 @@ class Handle:
                 f"epmesh: topk_idx is {list(ids.shape)} and topk_weights {list(weights.shape)}, "
                 f"but both must be {list(self._ids.shape)}, as in the dispatch"
             )
-        if ids is not self._ids:  # the caller may have emptied slots since
+        # The caller may have emptied slots since, even in place. A graph that reuses the tensor is spared the kernels.
+        if ids is not self._ids or not streams.capturing():
             weights = weights.masked_fill(ids < 0, 0)
         if out is None:
             out = outputs.new_empty((len(ids), self._channel.shape.hidden))

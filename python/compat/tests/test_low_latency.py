@@ -85,6 +85,17 @@ def test_a_dispatch_may_be_combined_never_or_again(job: Job) -> None:
     job.run(2, main)
 
 
+def test_slots_emptied_in_place_after_the_dispatch_add_nothing(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        buffer, of = deep_buffer(rank), batch(rank.number, 5)
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(of.x, of.ids, 5, EXPERTS, use_fp8=False)
+        of.ids[:, 0] = -1
+        y, _, _ = buffer.low_latency_combine(slab_outputs(rows, rank.number), of.ids, of.weights, handle)
+        assert_same(y, expected(of))
+
+    cpu.run(2, main)
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_two_micro_batches_overlap(cpu: Job, order: tuple[int, int]) -> None:
     def main(rank: Rank) -> None:
