@@ -42,7 +42,7 @@ run: bin/epbench
 	bin/epbench run $(FLAGS)
 
 test: ucx
-	$(MAKE) --no-print-directory -j2 --output-sync=target test-go test-python
+	$(MAKE) --no-print-directory -j2 test-go test-python
 
 test-go: bin/epbench bin/epbench-sim
 	EPBENCH=$(CURDIR)/bin/epbench EPBENCH_SIM=$(CURDIR)/bin/epbench-sim go test -tags cudasim ./...
