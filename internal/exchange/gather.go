@@ -47,6 +47,9 @@ func (g *Group) AllGather(ctx context.Context, value []byte, take func(rank int,
 	for _, p := range g.live {
 		p.inBarrier = false
 	}
+	if len(value) > 0 {
+		g.mesh.Flush()
+	}
 	for _, p := range senders {
 		switch theirs, failure := p.receiveValue(); {
 		case g.closing.Load():

@@ -207,6 +207,7 @@ func (g *Group) Close() error {
 		}
 	}
 	g.members.machine.Close()
+	g.mesh.Flush()
 	g.releaseRetired(g.flush)
 	g.inboxes.close()
 	g.backend.close()

@@ -91,6 +91,9 @@ func (m *members) run(ctx context.Context, begin func(membership.Progress)) (cal
 			m.canceled = true
 		}
 	}
+	if !m.canceled {
+		m.g.mesh.Flush()
+	}
 	return m.call, m.err
 }
 

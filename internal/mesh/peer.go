@@ -35,6 +35,8 @@ type Peer struct {
 	delivering  sync.Mutex // keeps a topic's messages in order
 	mu          sync.Mutex
 	unsent      []byte
+	writing     bool
+	flushed     chan struct{} // if not nil, closed when all of unsent has been written
 	wakeWriter  chan struct{}
 	unread      map[string][][]byte
 	unreadBytes int
@@ -112,10 +114,49 @@ func (p *Peer) Send(topic string, body []byte) {
 	p.mu.Lock()
 	p.unsent = appendFrame(p.unsent, topic, body)
 	p.mu.Unlock()
+	p.wake()
+}
+
+func (p *Peer) wake() {
 	select {
 	case p.wakeWriter <- struct{}{}:
 	default:
 	}
+}
+
+// Flush waits, for at most Linger, until the operating system has all that was sent to the peers. A call that
+// peers depend on ends with it, since the process may exit as soon as the call returns.
+func (m *Mesh) Flush() {
+	var linger <-chan time.Time
+	for _, p := range m.Peers() {
+		flushed := p.pendingWrites()
+		if flushed == nil {
+			continue
+		}
+		if linger == nil {
+			linger = time.After(Linger)
+		}
+		select {
+		case <-flushed:
+		case <-p.done:
+		case <-linger:
+			return
+		}
+	}
+}
+
+// pendingWrites returns a channel that is closed when what has been sent so far is written, or nil if it is.
+func (p *Peer) pendingWrites() <-chan struct{} {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.unsent) == 0 && !p.writing {
+		return nil
+	}
+	if p.flushed == nil {
+		p.flushed = make(chan struct{})
+		p.wake()
+	}
+	return p.flushed
 }
 
 // write leaves it to the reader to notice a failure, so that the peer's last words are heard first.
@@ -129,10 +170,17 @@ func (p *Peer) write() {
 			last = true
 		}
 		p.mu.Lock()
-		batch, p.unsent = p.unsent, batch[:0]
+		flushed := p.flushed
+		batch, p.unsent, p.flushed, p.writing = p.unsent, batch[:0], nil, true
 		p.mu.Unlock()
 		if len(batch) > 0 {
 			_, _ = p.conn.Write(batch)
+		}
+		p.mu.Lock()
+		p.writing = false
+		p.mu.Unlock()
+		if flushed != nil {
+			close(flushed)
 		}
 	}
 }
