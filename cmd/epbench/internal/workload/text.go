@@ -1,59 +1,19 @@
 package workload
 
 import (
-	"bufio"
 	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"math"
-	"os"
 	"regexp"
 	"strconv"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/textfile"
 )
 
-// readJSONText returns a file as UTF-8 with LF line endings. It looks at the start first, so
-// that a checkpoint given by mistake is not read whole.
-func readJSONText(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, errors.Unwrap(err) // the caller names the path
-	}
-	defer file.Close()
-	raw := bufio.NewReader(file)
-	head, _ := raw.Peek(4) // an error comes again when reading
-	encoding := unicode.UTF8
-	switch {
-	case bytes.HasPrefix(head, []byte("\x1f\x8b")):
-		return nil, errors.New("the file is compressed with gzip: unpack it first")
-	case len(head) == 4 && head[0] != 0 && head[1] == 0 && head[3] == 0:
-		encoding = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
-	case len(head) == 4 && head[0] == 0 && head[1] != 0 && head[2] == 0:
-		encoding = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
-	}
-	decoded := bufio.NewReader(transform.NewReader(raw, unicode.BOMOverride(encoding.NewDecoder())))
-	if head, _ = decoded.Peek(32); bytes.IndexByte(head, 0) >= 0 {
-		return nil, errors.New("the file is not text in UTF-8 or UTF-16: it must hold JSON")
-	}
-	text, err := io.ReadAll(decoded)
-	if err != nil {
-		return nil, err
-	}
-	// Marks within the text come from joining files.
-	for _, change := range [][2]string{{"\ufeff", ""}, {"\r\n", "\n"}, {"\r", "\n"}} {
-		if bytes.Contains(text, []byte(change[0])) {
-			text = bytes.ReplaceAll(text, []byte(change[0]), []byte(change[1]))
-		}
-	}
-	if len(bytes.TrimSpace(text)) == 0 {
-		return nil, errors.New("the file is empty")
-	}
-	return text, nil
-}
+// readJSONText is textfile.Read.
+func readJSONText(path string) ([]byte, error) { return textfile.Read(path) }
 
 var errTrailingComma = errors.New("remove the comma before the closing bracket")
 
