@@ -38,7 +38,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 	repeats := flags.Int("repeats", 5, "run each setting `N` times")
 	rounds, asJSON := addRoundFlags(flags, 40), addJSONFlag(flags)
 	asCSV := flags.Bool("csv", false, "print CSV instead of a table")
-	plot := flags.String("plot", "", "draw latency against channels in `FILE`.svg or .png")
+	plot := flags.String("plot", "", "draw the median and p99 against channels in `FILE`.svg or .png")
 	workloadFlags, setupFlags := addWorkloadFlags(flags), addSetupFlags(flags)
 	addEngineFlags(flags, &workloadFlags.Options, setupFlags)
 
@@ -78,7 +78,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { text(w, &report) })
 		}
 		if err == nil && plotting {
-			err = plotSweep(*plot, axes, &report)
+			err = plotSweep(*plot, axes, &report, setup.OnOneHost())
 		}
 		if err != nil {
 			return err
@@ -118,12 +118,28 @@ func pointCells(p bench.Point) []string {
 	return []string{strconv.Itoa(p.Tokens), p.DType, p.Transport, p.IDType, strconv.Itoa(p.Workers), strconv.Itoa(p.Channels)}
 }
 
-func printSweep(w io.Writer, r *bench.SweepReport) {
+// describeSweep gives the labelled lines that head a sweep's table and its plot.
+func describeSweep(r *bench.SweepReport) [][2]string {
 	first := &r.Results[0]
-	field(w, "layer", "hidden %d, %s, top-%d, %s, %s, %s routing%s",
+	layer := fmt.Sprintf("hidden %d, %s, top-%d, %s, %s, %s routing%s",
 		first.Hidden, bench.Count(first.Experts, "expert"), first.TopK, describeCombine(first.Options), first.Layout, first.Routing, describeOutputs(first.Options))
-	field(w, "device", "%s, %s", describeDevice(first.Platform), bench.Count(r.Ranks, "rank"))
-	field(w, "method", "%d interleaved repeats of %s, by %s", r.Repeats, bench.Count(r.Iters, "round"), r.Clock)
+	if first.Graph {
+		layer += ", graph"
+	}
+	if first.Uneven {
+		layer += ", uneven batches"
+	}
+	return [][2]string{
+		{"layer", layer},
+		{"device", describeDevice(first.Platform) + ", " + bench.Count(r.Ranks, "rank")},
+		{"method", fmt.Sprintf("%d interleaved repeats of %s, by %s", r.Repeats, bench.Count(r.Iters, "round"), r.Clock)},
+	}
+}
+
+func printSweep(w io.Writer, r *bench.SweepReport) {
+	for _, line := range describeSweep(r) {
+		field(w, line[0], "%s", line[1])
+	}
 	rows := [][]string{append(pointColumns(),
 		"p50 µs", "p99 µs", "95% interval", "logical GB/s", "wire GB/s", "verified")}
 	for _, m := range r.Results {
@@ -156,17 +172,24 @@ func printSweepCSV(w io.Writer, r *bench.SweepReport) {
 	_ = csv.NewWriter(w).WriteAll(rows) // w is emit's buffer
 }
 
-func plotSweep(path string, axes bench.Axes, r *bench.SweepReport) error {
-	c := chart.Chart{XLabel: "channels from each worker to each peer", YLabel: "median round in µs, with its 95% interval"}
+func plotSweep(path string, axes bench.Axes, r *bench.SweepReport, oneHost bool) error {
+	c := chart.Chart{XLabel: "channels from each worker to each peer", Unit: "µs"}
+	for _, line := range describeSweep(r) {
+		c.Caption = append(c.Caption, line[0]+": "+line[1])
+	}
 	if r.Device == harness.Simulator {
-		c.YLabel = "the simulator's µs, and no GPU's"
+		c.Unit = "simulator µs"
 	}
 	for _, m := range r.Results {
-		title := fmt.Sprintf("%s, hidden %d, %s on %s, %s", m.Point().Work(), m.Hidden, bench.Count(m.Ranks, "rank"), m.Device, m.Transport)
+		title := m.Point().Work() + " on " + m.Transport
 		if len(axes.IDTypes) > 1 {
 			title += ", " + m.IDType + " ids"
 		}
-		c.Add(title, bench.Count(m.Workers, "worker"), chart.Point{X: m.Channels, Y: m.Round.P50, Low: m.CI95[0], High: m.CI95[1]})
+		if oneHost {
+			title += ", within one host"
+		}
+		name := bench.Count(m.Workers, "worker")
+		c.Add(title, name, chart.Point{X: m.Channels, P50: m.Round.P50, Low: m.CI95[0], High: m.CI95[1], P99: m.Round.P99})
 	}
 	return c.Save(path)
 }
