@@ -12,7 +12,6 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
-	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // The groups of flags in this file are shared by the subcommands. A subcommand that wants one of these
@@ -122,28 +121,9 @@ func addWorkloadFlags(flags *pflag.FlagSet) *workloadFlags {
 
 // resolve settles the shape: from the flags that were given, then the model, the routing's file and the defaults.
 func (w *workloadFlags) resolve() (bench.Workload, error) {
-	var given, model workload.Shape
-	if w.flags.Changed("model") {
-		var err error
-		if model, err = workload.LoadModel(w.model); err != nil {
-			return w.Workload, usage.Mark(err)
-		}
-	}
-	for _, size := range []struct {
-		flag               string
-		value, model, most int
-		given              *int
-	}{
-		{"hidden", w.Hidden, model.Hidden, wire.MaxHidden, &given.Hidden},
-		{"experts", w.Experts, model.Experts, wire.MaxExperts, &given.Experts},
-		{"topk", w.TopK, model.TopK, wire.MaxTopK, &given.TopK},
-	} {
-		if size.value < 1 || size.value > size.most {
-			return w.Workload, usage.Errorf("--%s is %d, outside 1..%d", size.flag, size.value, size.most)
-		}
-		if *size.given = size.model; w.flags.Changed(size.flag) {
-			*size.given = size.value
-		}
+	given, err := givenShape(w.flags, workload.Shape{Hidden: w.Hidden, Experts: w.Experts, TopK: w.TopK}, w.model)
+	if err != nil {
+		return w.Workload, err
 	}
 	if info, err := os.Stat(w.Routing); err == nil && info.Mode()&(os.ModeNamedPipe|os.ModeCharDevice) != 0 &&
 		!slices.Contains([]string{"uniform", "skewed"}, w.Routing) {

@@ -57,7 +57,7 @@ func matrix(ranks int, small bool) ([]scenario, error) {
 	}
 	var all []scenario
 	for _, name := range workload.ModelNames() {
-		shape, err := workload.LoadModel(name)
+		shape, err := workload.LoadModel(name, workload.Shape{})
 		if err != nil {
 			return nil, err
 		}

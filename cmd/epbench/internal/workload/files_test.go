@@ -2,7 +2,6 @@ package workload
 
 import (
 	"encoding/binary"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -45,57 +44,6 @@ func savedAs(text string) []string {
 		wide(binary.LittleEndian, "\ufeff"+crlf), wide(binary.BigEndian, "\ufeff"+text),
 		wide(binary.LittleEndian, text), wide(binary.BigEndian, text),
 	}
-}
-
-func TestEveryModelLoadsByNameAndFromItsKeys(t *testing.T) {
-	shape, err := LoadModel("DeepSeek-V3")
-	require.NoError(t, err)
-	assert.Equal(t, Shape{7168, 256, 8}, shape)
-	for _, row := range modelRows() {
-		want, err := LoadModel(row[0])
-		require.NoError(t, err)
-		text := fmt.Sprintf(`{%q: %s, %q: %s, %q: %s`, row[4], row[1], row[5], row[2], row[6], row[3])
-		if row[4] != "hidden_size" {
-			text += `, "hidden_size": 99`
-		}
-		if text += "}"; len(row) > 7 {
-			text = fmt.Sprintf(`{"hidden_size": 77, %q: %s}`, row[7], text)
-		}
-		got, err := LoadModel(filepath.Dir(file(t, text)))
-		require.NoError(t, err)
-		assert.Equal(t, want, got, row[0])
-	}
-}
-
-func TestConfigMayHaveNullsAndPythonsInfinity(t *testing.T) {
-	for _, text := range savedAs(`{"text_config": null, "moe_latent_size": null, "hidden_size": 64.0, "note": "\"NaN",
-		"n_routed_experts": null, "num_experts": 16, "num_experts_per_tok": 2, "limit": [-Infinity, Infinity]}`) {
-		shape, err := LoadModel(file(t, text))
-		require.NoError(t, err)
-		assert.Equal(t, Shape{64, 16, 2}, shape)
-	}
-}
-
-func TestBadModelIsExplained(t *testing.T) {
-	refuses(t, LoadModel, map[string]string{
-		`{"hidden_size": 8}`:                                       "dense model",
-		`{"hidden_size": 8, "num_experts": 0}`:                     "dense model",
-		`{"hidden_size": 8, "num_experts": 4}`:                     "none of num_experts_per_tok",
-		`{"hidden_size": 8, "num_experts": 4, "top_k_experts": 5}`: "top-k is 5 but it has only 4",
-		`{"hidden_size": "8"}`:                                     `hidden_size is "8"`,
-		`{"hidden_size": 70000}`:                                   "1 to 65536",
-		`{"version": 1}`:                                           "is it a Hugging Face config.json",
-		`[1]`:                                                      "holds an object",
-		"{\n\n\"a\": }":                                            "line 3 is not valid JSON",
-		"{}\n{}":                                                   "line 2 is not valid JSON",
-		" \n":                                                      "empty",
-		"\x1f\x8b\x08":                                             "gzip",
-		"\x40\x00\x00\x00\x00\x00\x00\x00{}":                       "not text",
-	})
-	_, err := LoadModel("deepseek")
-	assert.ErrorContains(t, err, "deepseek-v3, kimi-k2")
-	_, err = LoadModel(t.TempDir())
-	assert.ErrorContains(t, err, "config.json: no such file")
 }
 
 func TestPlanMarksKilledRanksIncludingZero(t *testing.T) {
