@@ -3,13 +3,13 @@ package tests
 import (
 	"bytes"
 	"encoding/csv"
-	"encoding/json"
+	"fmt"
 	"image/png"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
-	"unicode/utf16"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -18,6 +18,8 @@ import (
 const quickSweep = "sweep --device cpu --repeats 2 --iters 10" + small
 
 type sweepReport struct {
+	Repeats  int
+	EndedBy  string `json:"ended_by"`
 	Results  []measurement
 	Verdicts []struct {
 		Best         string
@@ -72,69 +74,47 @@ func TestSweepOnAStore(t *testing.T) {
 	assert.Empty(t, ranks[1].succeeds())
 }
 
-// retime returns a report with every median set to p50, in an interval that is wider by a factor each way.
-func retime(t *testing.T, text string, p50, spread float64) string {
-	t.Helper()
-	report := decode[map[string]any](t, text)
-	results, isSweep := report["results"].([]any)
-	if !isSweep {
-		results = []any{report}
+func TestSweepSaysWhetherThePrecisionOrTheTimeEndedIt(t *testing.T) {
+	t.Parallel()
+	const sweep = quickSweep + " --workers 1 --channels 1"
+	// No machine is so noisy as to miss this precision, so rank 0 ends the sweep, and the other must hear of it.
+	ranks := startRanks(t, 2, func(int) []string { return args(sweep + " --json --repeats 3 --precision 1e300%") })
+	report := decode[sweepReport](t, ranks[0].succeeds())
+	assert.Equal(t, []any{3, "precision"}, []any{report.Repeats, report.EndedBy})
+	assert.Empty(t, ranks[1].succeeds())
+
+	// Only equal medians would have this one, and they will not come about in every setting.
+	p := start(t, epbench(t), args(sweep+" --transport inproc --tokens 1,2,3,4 --repeats 9 --precision 1e-9% --time-limit 1ns"))
+	assert.Regexp(t, `2 interleaved repeats.*until the time limit`, p.succeeds())
+	assert.Contains(t, p.stderr.String(), "the time limit of 1ns ended the sweep after 2 repeats")
+
+	for flags, cause := range map[string]string{
+		"--repeats 10001": "outside 2..10000", "--precision 0": "positive", "--precision tight": "percentage",
+		"--time-limit 1m": "give --precision", "--precision 5% --time-limit 0s": "--time-limit is 0s",
+		"--layout per-token --combine local,exact": "local",
+	} {
+		start(t, epbench(t), args(sweep+" "+flags)).fails(2, cause)
 	}
-	for _, result := range results {
-		m := result.(map[string]any)
-		m["round_us"].(map[string]any)["p50"], m["ci95_us"] = p50, []float64{p50 / spread, p50 * spread}
-	}
-	changed, err := json.MarshalIndent(report, "", " ")
-	require.NoError(t, err)
-	return string(changed)
 }
 
-func TestDiff(t *testing.T) {
+func TestSweepTakesListsOfCombines(t *testing.T) {
 	t.Parallel()
-	run := start(t, epbench(t), args("run --json --device cpu"+small)).succeeds()
-	sweep := start(t, epbench(t), args(quickSweep+" --json --workers 1 --channels 1,2")).succeeds()
-	diff := func(old, now, flags string) *process {
-		return start(t, epbench(t), args("diff "+flags, writeFile(t, "old.json", []byte(old)), writeFile(t, "new.json", []byte(now))))
+	text := start(t, epbench(t), args(quickSweep+" --json --transport inproc --workers 1 --channels 1 --combine exact,local --combine-dtype bf16,fp8")).succeeds()
+	var ran []string
+	for _, m := range decode[struct{ Results []map[string]any }](t, text).Results {
+		ran = append(ran, fmt.Sprint(m["combine"], " ", m["combine_dtype"], " ", m["verified"]))
 	}
+	assert.Equal(t, []string{"exact bf16 true", "local bf16 true", "exact fp8 true", "local fp8 true"}, ran)
+	assert.Regexp(t, `(?s)outputs in bf16, the best setting is [^(]*(exact|local) combine.*outputs in fp8, the best`, text)
+	report := writeFile(t, "sweep.json", []byte(text))
+	assert.Regexp(t, `(?s)combine +outputs.*local +fp8`, start(t, epbench(t), args("diff", report, report)).succeeds())
+}
 
-	for _, report := range []string{run, sweep} {
-		diff(report, report, "").succeeds()
-		old := retime(t, report, 100, 1.01)
-		for _, c := range []struct {
-			now, flags, finding string
-			status              int
-		}{
-			{retime(t, report, 130, 1.01), "", "slower", 1},
-			{retime(t, report, 130, 1.5), "", "within the noise", 0},
-			{retime(t, report, 130, 1.01), "--threshold 40%", "within the threshold", 0},
-			{retime(t, report, 106, 1.01), "", "within the threshold", 0},
-			{retime(t, report, 106, 1.01), "--threshold 5", "slower", 1},
-			{retime(t, report, 50, 1.01), "", "faster", 0},
-			{strings.ReplaceAll(old, `"verified": true`, `"verified": false`), "", "wrong result", 1},
-			{"\ufeff" + strings.ReplaceAll(old, "\n", "\r\n"), "", "within the noise", 0},
-			{string(bytesOf(utf16.Encode([]rune("\ufeff" + old)))), "", "within the noise", 0},
-		} {
-			p := diff(old, c.now, c.flags)
-			assert.Equal(t, c.status, p.status(), "%s %s: %s", c.finding, c.flags, &p.stderr)
-			assert.Contains(t, p.stdout.String(), c.finding)
-		}
-		noisy := diff(old, retime(t, report, 130, 1.5), "")
-		noisy.succeeds()
-		assert.Contains(t, noisy.stderr.String(), "30.0% passes only because")
-	}
-
-	for cause, now := range map[string]string{
-		"empty":               "",
-		"not one JSON object": run[:len(run)/2],
-		"not a report":        `{"alltoallv_us": 12.5}`,
-		"one of sweep":        sweep,
-		"format_version is 2": strings.Replace(run, `"format_version": 1`, `"format_version": 2`, 1),
-		"--hidden 192":        strings.Replace(run, `"hidden": 192`, `"hidden": 256`, 1),
-		"--phased false":      strings.Replace(run, `"hidden": 192`, `"hidden": 192, "phased": true`, 1),
-		"--copy-out false":    strings.Replace(run, `"hidden": 192`, `"hidden": 192, "copy_out": true`, 1),
-		"simulator":           strings.Replace(run, `"device": "cpu"`, `"device": "cuda-sim"`, 1),
-		"ci95_us":             strings.Replace(run, `"ci95_us"`, `"interval"`, 1),
-	} {
-		diff(run, now, "").fails(2, "new.json", cause)
-	}
+func TestTransferNamesItsWayAndItsVerdictQuotesItsTable(t *testing.T) {
+	t.Parallel()
+	text := start(t, epbench(t), args("transfer --device cpu --transport auto --block-size 64KiB --batch 3 --iters 4 --channels 1,2 --repeats 2")).succeeds()
+	assert.Contains(t, text, "to 1 by shm: ")
+	best := regexp.MustCompile(`best setting is 1 worker × (\d) channels? \(([\d.]+) µs\)`).FindStringSubmatch(text)
+	require.NotNil(t, best, text)
+	assert.Regexp(t, `(?m) `+regexp.QuoteMeta(best[2])+` +\S+ to \S+ +1 +`+best[1]+`$`, text)
 }

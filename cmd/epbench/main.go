@@ -1,7 +1,7 @@
 // Epbench measures and checks epmesh's dispatch and combine. Run "epbench help" for its subcommands.
 //
 // Results go to standard output, and everything else to standard error. The exit status is 0 for done and
-// verified, 1 for failed or wrong, and 2 for bad usage or bad input.
+// verified, 1 for failed or wrong, 2 for bad usage or bad input, and 3 where "diff --strict" cannot tell.
 package main
 
 import (
@@ -19,6 +19,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/epmesh/epmesh/cmd/epbench/internal/diff"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/launch"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 )
@@ -49,8 +50,11 @@ func main() {
 		return
 	}
 	notice("%s", strings.ReplaceAll(err.Error(), "\n", "; "))
-	if usage.Is(err) {
+	switch {
+	case usage.Is(err):
 		os.Exit(2)
+	case errors.Is(err, diff.ErrCannotTell):
+		os.Exit(3)
 	}
 	os.Exit(1)
 }
@@ -110,5 +114,6 @@ func listCommands(w io.Writer) {
 	for _, c := range commands {
 		fmt.Fprintf(w, "  %-24s%s\n", c.synopsis(), c.summary)
 	}
-	fmt.Fprint(w, "\nSee epbench SUBCOMMAND --help. Exit status: 0 done and verified, 1 failed or wrong, 2 bad usage or input.\n")
+	fmt.Fprint(w, "\nSee epbench SUBCOMMAND --help. Exit status: 0 done and verified, 1 failed or wrong, 2 bad usage or input,\n"+
+		"3 diff --strict cannot tell.\n")
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 )
 
 // notice writes one line to standard error.
@@ -62,16 +63,7 @@ func field(w io.Writer, label, format string, args ...any) {
 	fmt.Fprintf(w, "%-12s%s\n", label, fmt.Sprintf(format, args...))
 }
 
-// figure formats a measurement with three significant digits or more.
-func figure(value float64) string {
-	switch {
-	case value < 10:
-		return fmt.Sprintf("%.2f", value)
-	case value < 1000:
-		return fmt.Sprintf("%.1f", value)
-	}
-	return fmt.Sprintf("%.0f", value)
-}
+func figure(value float64) string { return stats.Figure(value) }
 
 func list(words []string) string { return strings.Join(words, ", ") }
 
@@ -103,8 +95,8 @@ func describeLayer(o layer.Options) string {
 }
 
 func describeCombine(o layer.Options) string {
-	if o.CombineDType == "fp8" {
-		return o.Combine + " combine in fp8"
+	if strings.Contains(o.CombineDType, "fp8") { // a sweep may name several
+		return o.Combine + " combine in " + o.CombineDType
 	}
 	return o.Combine + " combine"
 }

@@ -23,7 +23,8 @@ func init() {
 		summary: "Time bulk transfers, and verify their bytes",
 		details: `Each even rank moves batches of blocks to or from the next rank, or rank 0 broadcasts them as tensors. Times are
 rank 0's, for a batch: prepare builds its list, post is the call, and transfer lasts from there until it is done.
-Latency is the mean time for each block. Lists of --workers or --channels make a sweep, as in "epbench sweep".
+Latency is the mean time for each block. Lists of --workers or --channels make a sweep, as in "epbench sweep",
+whose verdict is on the median time from one batch's end to the next one's.
 `,
 	})
 }
@@ -92,10 +93,11 @@ func printTransfer(w io.Writer, r *transfer.Report, sweeping bool) {
 	head := []string{"block size", "batch size", "GB/s", "latency µs", "prepare µs", "p99", "post µs", "p99", "transfer µs", "p99"}
 	if first := r.Results[0]; sweeping {
 		field(w, "transport", "%s, %s, %d interleaved repeats", bench.Count(r.Ranks, "rank"), r.Transport, r.Repeats)
-		head = append(head, "workers", "channels")
+		head = append(head, "batch p50 µs", "95% interval", "workers", "channels")
 	} else {
 		field(w, "transport", "%s", describeTransport(bench.Platform{Ranks: r.Ranks, Transport: r.Transport, Workers: first.Workers, Channels: first.Channels}))
 	}
+	field(w, "rank 0", "to 1 by %s: %s", r.Way, r.Reason)
 	rows := [][]string{head}
 	for _, m := range r.Results {
 		row := []string{strconv.Itoa(m.BlockBytes), strconv.Itoa(m.Batch), figure(m.GBps), figure(m.Latency)}
@@ -103,7 +105,7 @@ func printTransfer(w io.Writer, r *transfer.Report, sweeping bool) {
 			row = append(row, figure(times.Mean), figure(times.P99))
 		}
 		if sweeping {
-			row = append(row, strconv.Itoa(m.Workers), strconv.Itoa(m.Channels))
+			row = append(row, figure(m.Pace.P50), describeInterval(m.CI95), strconv.Itoa(m.Workers), strconv.Itoa(m.Channels))
 		}
 		rows = append(rows, row)
 	}

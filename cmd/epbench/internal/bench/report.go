@@ -2,6 +2,7 @@ package bench
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
@@ -73,6 +74,8 @@ type Measurement struct {
 
 	Round stats.Summary  `json:"round_us"`
 	CI95  stats.Interval `json:"ci95_us"` // of Round.P50
+	// TailCI95 is that of Round.P99, if there were rounds enough.
+	TailCI95 stats.Interval `json:"p99_ci95_us,omitzero"`
 
 	// LogicalBytes is the rows that experts receive, with scales, and the outputs that slots get back.
 	LogicalBytes float64 `json:"logical_bytes"`
@@ -81,13 +84,16 @@ type Measurement struct {
 	WireBytes float64 `json:"wire_bytes"`
 	WireGBps  float64 `json:"wire_gb_per_s"`
 
+	// PeerWays is in a sweep's results, which have no list of peers. See [WaysOf].
+	PeerWays []string `json:"peer_ways,omitempty"`
+
 	RegisteredBytes int      `json:"registered_bytes"` // by the rank that has most
 	Notes           []string `json:"notes"`
 }
 
-func (m *Measurement) setTimes(round stats.Summary, ci95 stats.Interval) {
-	m.Round, m.CI95 = round, ci95
-	m.LogicalGBps, m.WireGBps = GBps(m.LogicalBytes, round.P50), GBps(m.WireBytes, round.P50)
+func (m *Measurement) setTimes(batches stats.Trials) {
+	m.Round, m.CI95, m.TailCI95 = batches.Summary(), batches.Interval(), stats.TailInterval(batches)
+	m.LogicalGBps, m.WireGBps = GBps(m.LogicalBytes, m.Round.P50), GBps(m.WireBytes, m.Round.P50)
 }
 
 // RunReport is the result of Run.
@@ -135,6 +141,15 @@ type PeerReport struct {
 	Way          string   `json:"way"`
 	Reason       string   `json:"reason"`
 	ChannelBytes []uint64 `json:"channel_bytes"` // over all timed rounds
+}
+
+// WaysOf returns the ways to some peers, sorted and each once.
+func WaysOf(peers []PeerReport) (names []string) {
+	for _, peer := range peers {
+		names = append(names, peer.Way)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // GBps returns the bandwidth of bytes in a time in µs.

@@ -257,7 +257,7 @@ func collect(ctx context.Context, r *harness.Rank, report *RunReport, t *times, 
 
 	n := report.Iters
 	report.Samples = samples[:n]
-	report.setTimes(stats.Summarize(samples[:n]), stats.MedianInterval(stats.Batches(samples[:n])))
+	report.setTimes(stats.Batches(samples[:n]))
 	report.DispatchTime, report.CombineTime = stats.Summarize(samples[n:2*n]), stats.Summarize(samples[2*n:])
 	if late > 0 && report.Device == harness.CUDA {
 		report.Notes = append(report.Notes, fmt.Sprintf(

@@ -6,72 +6,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
+	"github.com/epmesh/epmesh/internal/hostmem"
 )
-
-// Axes lists the values that a sweep tries, in every combination.
-type Axes struct {
-	Tokens                      []int
-	DTypes, Transports, IDTypes []string
-	Workers, Channels           []int
-}
-
-// Point is one combination. Tokens and DType make the work; the rest are ways to do it.
-type Point struct {
-	Tokens    int    `json:"tokens"`
-	DType     string `json:"dtype"`
-	Transport string `json:"transport"`
-	IDType    string `json:"topk_dtype"`
-	Workers   int    `json:"workers"`
-	Channels  int    `json:"channels"`
-}
-
-func cross[T any](points []Point, values []T, field func(*Point) *T) (crossed []Point) {
-	for _, p := range points {
-		for i, value := range values {
-			if *field(&p) = value; !slices.ContainsFunc(values[:i], func(v T) bool { return any(v) == any(value) }) {
-				crossed = append(crossed, p)
-			}
-		}
-	}
-	return crossed
-}
-
-// Points returns the combinations, each once, with the last axis varying fastest.
-func (a Axes) Points() []Point {
-	points := cross([]Point{{}}, a.Tokens, func(p *Point) *int { return &p.Tokens })
-	points = cross(points, a.DTypes, func(p *Point) *string { return &p.DType })
-	points = cross(points, a.Transports, func(p *Point) *string { return &p.Transport })
-	points = cross(points, a.IDTypes, func(p *Point) *string { return &p.IDType })
-	points = cross(points, a.Workers, func(p *Point) *int { return &p.Workers })
-	return cross(points, a.Channels, func(p *Point) *int { return &p.Channels })
-}
-
-// Count writes a number with its noun: "1 worker", "2 workers".
-func Count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
-}
-
-// Work names the point's work.
-func (p Point) Work() string { return Count(p.Tokens, "token") + " in " + p.DType }
-
-// Name names the point among others that do its work, leaving out what does not vary on the axes.
-func (a Axes) Name(p Point) string {
-	name := Count(p.Workers, "worker") + " × " + Count(p.Channels, "channel")
-	if len(a.Transports) > 1 {
-		name += " on " + p.Transport
-	}
-	if len(a.IDTypes) > 1 {
-		name += " with " + p.IDType + " ids"
-	}
-	return name
-}
 
 // SweepReport is the result of Sweep.
 type SweepReport struct {
@@ -81,32 +22,29 @@ type SweepReport struct {
 	Device     string `json:"device"`
 	DeviceName string `json:"device_name"`
 	Clock      string `json:"clock"`
-	Iters      int    `json:"iters"` // in each repeat
-	Repeats    int    `json:"repeats"`
+	Iters      int    `json:"iters"`   // in each repeat
+	Repeats    int    `json:"repeats"` // that were made
+
+	PrecisionPercent float64      `json:"precision_percent,omitempty"` // that was asked for
+	EndedBy          stats.Ending `json:"ended_by"`
 
 	Results  []Measurement   `json:"results"`
 	Verdicts []stats.Verdict `json:"verdicts"` // for each piece of work, among the settings that were verified
 	Notes    []string        `json:"notes"`
 }
 
-// Point returns the measurement's place in a sweep.
-func (m *Measurement) Point() Point {
-	return Point{m.Tokens, m.DType, m.Transport, m.IDType, m.Workers, m.Channels}
-}
-
-// Sweep runs the spec at every point of the axes, interleaved and repeated. Each repeat is a whole Run, with
-// ranks and connections of its own, so the intervals cover what varies from one start to the next.
+// Sweep runs the spec at every point of the axes, interleaved and repeated until the goal ends it. Each repeat is
+// a whole Run, with ranks and connections of its own, so the intervals cover what varies from one start to the next.
 // Ranks other than 0 get only the Outcome.
-func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, repeats int, onProgress harness.ProgressFunc) (SweepReport, error) {
-	if repeats < 2 {
-		return SweepReport{}, usage.Errorf("--repeats is %d, but it takes 2 at least to know the noise", repeats)
-	}
+func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, goal stats.Goal, onProgress harness.ProgressFunc) (SweepReport, error) {
 	points := axes.Points()
-	spec.Context = []harness.Setting{harness.Flag("--repeats", repeats), harness.Flag("the sweep's lists", axes)}
+	spec.Context = []harness.Setting{
+		harness.Flag("--repeats", goal.Repeats), harness.Flag("--precision", goal.PrecisionPercent), harness.Flag("the sweep's lists", axes),
+	}
 	at := func(p Point) (harness.Setup, RunSpec) {
 		setup, spec := setup, spec
 		setup.Transport, setup.Workers, setup.Channels = p.Transport, p.Workers, p.Channels
-		spec.Tokens, spec.DType, spec.IDType = p.Tokens, p.DType, p.IDType
+		spec.Tokens, spec.DType, spec.IDType, spec.Combine, spec.CombineDType = p.Tokens, p.DType, p.IDType, p.Combine, p.CombineDType
 		return setup, spec
 	}
 	for _, p := range points {
@@ -118,36 +56,93 @@ func Sweep(ctx context.Context, setup harness.Setup, spec RunSpec, axes Axes, re
 			return SweepReport{}, err
 		}
 	}
+	if err := checkGoal(goal, len(points)*spec.Iters); err != nil {
+		return SweepReport{}, err
+	}
 
-	runs, wrong := make([]RunReport, len(points)), make([]string, len(points))
-	trials, err := stats.Interleave(len(points), repeats, func(i int) (samples []float64, err error) {
+	runs, wrong, trials := make([]RunReport, len(points)), make([]string, len(points)), make([]stats.Trials, len(points))
+	done := 0
+	trial := func(i int) (samples []float64, err error) {
 		if onProgress != nil {
-			onProgress(setup.Epoch, len(points)*repeats)
+			onProgress(done, len(points)*max(goal.Repeats, len(trials[i])+1))
 		}
+		done++
 		setup.Epoch++
 		setup, spec := at(points[i])
 		if runs[i], err = Run(ctx, setup, spec, nil); err != nil {
-			return nil, fmt.Errorf("%s, %s: %w", points[i].Work(), axes.Name(points[i]), err)
+			return nil, fmt.Errorf("%s, %s: %w", axes.Work(points[i]), axes.Name(points[i]), err)
 		}
 		wrong[i] = cmp.Or(wrong[i], runs[i].Wrong)
 		return runs[i].Samples, nil
-	})
-	report := SweepReport{Header: NewHeader("sweep"), Outcome: OutcomeOf(cmp.Or(wrong...))}
-	if err != nil || !setup.Reports() {
-		return report, err
+	}
+	report := SweepReport{Header: NewHeader("sweep")}
+	for start := time.Now(); report.EndedBy == ""; {
+		err := stats.Pass(trials, goal.Repeats, trial)
+		if err != nil {
+			return report, err
+		}
+		if goal.PrecisionPercent == 0 || setup.Reports() {
+			report.EndedBy = goal.Ending(trials, time.Since(start))
+		}
+		if goal.PrecisionPercent > 0 && setup.Store != "" {
+			setup.Epoch++
+			setup, _ := at(points[0])
+			if report.EndedBy, err = endingJob.Do(ctx, setup, report.EndedBy, nil); err != nil {
+				return report, err
+			}
+		}
+	}
+	if report.Outcome = OutcomeOf(cmp.Or(wrong...)); !setup.Reports() {
+		return report, nil
 	}
 
 	first := &runs[0]
 	report.Ranks, report.Device, report.DeviceName, report.Clock = first.Ranks, first.Device, first.DeviceName, first.Clock
-	report.Iters, report.Repeats = spec.Iters, repeats
+	report.Iters, report.Repeats, report.PrecisionPercent = spec.Iters, len(trials[0]), goal.PrecisionPercent
 	for i, run := range runs {
 		m := run.Measurement
-		m.Outcome = OutcomeOf(wrong[i])
-		m.setTimes(trials[i].Summary(), trials[i].Interval())
+		m.Outcome, m.PeerWays = OutcomeOf(wrong[i]), WaysOf(run.Peers)
+		m.setTimes(trials[i])
 		report.Results = append(report.Results, m)
 	}
 	report.Verdicts, report.Notes = judge(axes, report.Results), gatherNotes(axes, report.Results)
+	if goal.PrecisionPercent > 0 && report.EndedBy != stats.ByPrecision {
+		report.Notes = append(report.Notes, report.shortfall(axes, goal))
+	}
 	return report, nil
+}
+
+// endingJob tells the ranks of a store whether the sweep has ended, since only rank 0 has the times.
+var endingJob = harness.NewJob("sweep-ending", func(ctx context.Context, r *harness.Rank, ours stats.Ending) (stats.Ending, error) {
+	all, err := harness.Share(ctx, r, ours)
+	return cmp.Or(all...), err
+})
+
+func checkGoal(goal stats.Goal, samplesInPass int) error {
+	switch {
+	case goal.Repeats < 2:
+		return usage.Errorf("--repeats is %d, but it takes 2 at least to know the noise", goal.Repeats)
+	case goal.Repeats > stats.MaxRepeats:
+		return usage.Errorf("--repeats is %d, outside 2..%d: raise --iters instead", goal.Repeats, stats.MaxRepeats)
+	case goal.PrecisionPercent > 0 && goal.TimeLimit <= 0:
+		return usage.Errorf("--time-limit is %v but must be positive", goal.TimeLimit)
+	}
+	const bytesPerSample = 24 // as it came, joined with the others, and sorted
+	if err := hostmem.Check(bytesPerSample * samplesInPass * goal.Repeats); err != nil {
+		return usage.Errorf("keeping the times of every round %v: lower --repeats or --iters", err)
+	}
+	return nil
+}
+
+// shortfall says what ended a sweep before it had its precision, and how far from it that was.
+func (r *SweepReport) shortfall(axes Axes, goal stats.Goal) string {
+	widest := slices.MaxFunc(r.Results, func(a, b Measurement) int { return cmp.Compare(a.CI95.Spread(), b.CI95.Spread()) })
+	cause, remedy := fmt.Sprintf("the time limit of %v", goal.TimeLimit), "--time-limit or --iters"
+	if r.EndedBy == stats.ByRepeats {
+		cause, remedy = "the bound on repeats", "--iters"
+	}
+	return fmt.Sprintf("%s ended the sweep after %d repeats, short of --precision %g%%: the widest interval is ±%.1f%% (%s, %s); raise %s, or use a quieter machine",
+		cause, r.Repeats, goal.PrecisionPercent, widest.CI95.Percent(), axes.Work(widest.Point()), axes.Name(widest.Point()), remedy)
 }
 
 func judge(axes Axes, results []Measurement) []stats.Verdict {
@@ -157,7 +152,7 @@ func judge(axes Axes, results []Measurement) []stats.Verdict {
 		if !m.Verified {
 			continue
 		}
-		work := m.Point().Work()
+		work := axes.Work(m.Point())
 		if contenders[work] == nil {
 			works = append(works, work)
 		}

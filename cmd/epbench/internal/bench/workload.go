@@ -1,4 +1,4 @@
-// Package bench is the engine of epbench: it times and replays MoE layers, sweeps settings and compares reports.
+// Package bench is the engine of epbench: it times and replays MoE layers, and sweeps settings.
 package bench
 
 import (

@@ -7,36 +7,6 @@ import (
 	"strings"
 )
 
-// Trials is one setting's samples, repeat by repeat.
-type Trials [][]float64
-
-// Summary describes the samples of all repeats.
-func (t Trials) Summary() Summary { return Summarize(slices.Concat(t...)) }
-
-// Interval is MedianInterval with the repeats as batches.
-func (t Trials) Interval() Interval { return MedianInterval(t) }
-
-// Interleave runs a trial of every setting before it repeats any, so that a machine that drifts treats them
-// alike. Each pass starts at another setting and every other one goes backwards, so that none keeps its place
-// or its predecessor. The order is the same in every process. It stops at the first error.
-func Interleave(settings, repeats int, trial func(setting int) (samples []float64, err error)) ([]Trials, error) {
-	all := make([]Trials, settings)
-	for repeat := range repeats {
-		for turn := range settings {
-			if repeat%2 == 1 {
-				turn = settings - turn
-			}
-			setting := (repeat*settings/repeats + turn) % settings
-			samples, err := trial(setting)
-			if err != nil {
-				return nil, err
-			}
-			all[setting] = append(all[setting], samples)
-		}
-	}
-	return all, nil
-}
-
 // Contender is one setting's time for a given piece of work.
 type Contender struct {
 	Name     string
@@ -68,10 +38,10 @@ func Judge(work string, contenders []Contender) Verdict {
 		}
 	}
 
-	v.Text = fmt.Sprintf("At %s, the best setting is %s (%.1f µs).", work, best.Name, best.P50)
+	v.Text = fmt.Sprintf("At %s, the best setting is %s (%s µs).", work, best.Name, Figure(best.P50))
 	switch {
 	case len(ranked) == 1:
-		v.Text = fmt.Sprintf("At %s, the only setting is %s (%.1f µs).", work, best.Name, best.P50)
+		v.Text = fmt.Sprintf("At %s, the only setting is %s (%s µs).", work, best.Name, Figure(best.P50))
 	case len(v.Slower) == 0:
 		v.Text += " No other can be told from it: more repeats, or a quieter machine, may separate them."
 	case len(v.Tied) == 0:

@@ -6,9 +6,11 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"gonum.org/v1/gonum/stat/distuv"
 )
 
 func TestSummaryTakesItsQuantilesFromTheSamples(t *testing.T) {
@@ -66,4 +68,62 @@ func TestVerdictSeparatesOnlyWhatTheIntervalsDo(t *testing.T) {
 	assert.Contains(t, Judge("", []Contender{slow, fast}).Text, "Every other is slower")
 	assert.Contains(t, Judge("", []Contender{near, fast}).Text, "No other can be told from it")
 	assert.Contains(t, Judge("", []Contender{near}).Text, "only setting")
+}
+
+func TestTailIntervalsCoverTheTrueP99(t *testing.T) {
+	const experiments, luck, scatter = 400, 0.1, 0.3
+	truth := math.Exp(distuv.UnitNormal.Quantile(0.99) * math.Hypot(luck, scatter))
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, rounds := range []int{TailSamples / 5, 400} {
+		covered, width := 0, 0.0
+		for range experiments {
+			trials := make(Trials, 5)
+			for i := range trials {
+				shared := luck * random.NormFloat64()
+				for range rounds {
+					trials[i] = append(trials[i], math.Exp(shared+scatter*random.NormFloat64()))
+				}
+			}
+			interval := TailInterval(trials)
+			if width += interval.Percent() / experiments; interval.Contains(truth) {
+				covered++
+			}
+		}
+		assert.GreaterOrEqual(t, float64(covered)/experiments, 0.93, "%d rounds", rounds)
+		assert.Less(t, width, 30.0, "%d rounds", rounds)
+	}
+	assert.Zero(t, TailInterval(Batches(make([]float64, TailSamples-1))))
+}
+
+func TestPassesEndAtThePrecisionOrTheTimeLimit(t *testing.T) {
+	// passes returns when a goal ends, if a pass takes a second and the last setting's repeats are a factor apart.
+	passes := func(goal Goal, factor float64) (int, Ending) {
+		all := make([]Trials, 2)
+		for n := 1; ; n++ {
+			require.NoError(t, Pass(all, goal.Repeats, func(setting int) ([]float64, error) {
+				return []float64{100 * math.Pow(factor, float64(setting*(n%2)))}, nil
+			}))
+			if ending := goal.Ending(all, time.Duration(n)*time.Second); ending != "" {
+				return n, ending
+			}
+		}
+	}
+	for _, c := range []struct {
+		goal   Goal
+		factor float64
+		passes int
+		ending Ending
+	}{
+		{Goal{Repeats: 5}, 3, 5, ByRepeats},
+		{Goal{5, 5, time.Hour}, 1, 5, ByPrecision},
+		{Goal{5, 5, time.Hour}, 1.2, 17, ByPrecision}, // t(16) × ln 1.2 × 0.5145 / √17 = 0.0482, and ln 1.05 = 0.0488
+		{Goal{5, 5, 10500 * time.Millisecond}, 1.2, 10, ByTimeLimit},
+		{Goal{5, 5, time.Nanosecond}, 1.2, 2, ByTimeLimit},
+		{Goal{5, 5, time.Nanosecond}, 1, 2, ByPrecision},
+	} {
+		n, ending := passes(c.goal, c.factor)
+		assert.Equal(t, []any{c.passes, c.ending}, []any{n, ending}, "%+v", c)
+	}
+	wide := slices.Repeat(Trials{{1}, {100}}, MaxRepeats/2)
+	assert.Equal(t, ByRepeats, Goal{5, 1, time.Hour}.Ending([]Trials{wide}, time.Second))
 }

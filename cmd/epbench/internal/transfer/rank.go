@@ -20,9 +20,10 @@ type order struct {
 
 // run is what one start of the ranks has measured.
 type run struct {
-	DeviceName string
-	Mapped     bool
-	Sizes      []measurement
+	DeviceName  string
+	Way, Reason string // to rank 1
+	Mapped      bool
+	Sizes       []measurement
 }
 
 // measurement has each batch's times in µs. Pace is from one batch's end to the next one's.
@@ -56,7 +57,10 @@ func runRank(ctx context.Context, r *harness.Rank, o order) (done run, err error
 		return done, err
 	}
 	done.DeviceName = r.Device.Kernels.String()
-	done.Mapped = r.Rank == 0 && (*mesh.Mesh)(r.Mesh).Peer(1).Link.Maps()
+	if r.Rank == 0 {
+		link := (*mesh.Mesh)(r.Mesh).Peer(1).Link
+		done.Way, done.Reason, done.Mapped = link.Way(), link.Reason(), link.Maps()
+	}
 	for i, of := range spec.sizes() {
 		// The warm-up and the timed batches each move bytes of their own, and each is checked.
 		warm, err := p.measure(ctx, of, 2*i, 1+min(spec.Warmup, spec.iters(of)))

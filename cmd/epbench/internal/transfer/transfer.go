@@ -66,9 +66,14 @@ type Result struct {
 
 	// GBps is the bytes that rank 0 moved over the time that it took.
 	GBps float64 `json:"gb_per_s"`
-	// Latency is the mean time for each block, and CI95 the interval of the median time for each batch.
-	Latency float64        `json:"latency_us"`
-	CI95    stats.Interval `json:"ci95_us"`
+	// Latency is the mean time for each block.
+	Latency float64 `json:"latency_us"`
+
+	// Pace is the time from one batch's end to the next one's. CI95 is the interval of its median, and TailCI95
+	// that of its p99, if there were batches enough.
+	Pace     stats.Summary  `json:"batch_us"`
+	CI95     stats.Interval `json:"ci95_us"`
+	TailCI95 stats.Interval `json:"p99_ci95_us,omitzero"`
 
 	Prepare  stats.Summary `json:"prepare_us"`
 	Post     stats.Summary `json:"post_us"`
@@ -85,7 +90,9 @@ type Report struct {
 	DeviceName string `json:"device_name"`
 	Devices    int    `json:"devices"`
 	Memory     string `json:"memory"`
-	Transport  string `json:"transport"`
+	Transport  string `json:"transport"` // that was asked for
+	Way        string `json:"way"`       // from rank 0 to rank 1
+	Reason     string `json:"reason"`
 	InFlight   int    `json:"in_flight"`
 	Repeats    int    `json:"repeats"`
 
@@ -159,7 +166,7 @@ var job = harness.NewJob("transfer", runRank)
 // Run does the spec on every setting of the sweep, interleaved and repeated, each time on ranks of its own.
 // Wrong bytes are no error here: see the report's Outcome, which is all that ranks other than 0 get.
 func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, onProgress harness.ProgressFunc) (Report, error) {
-	axes := bench.Axes{Tokens: []int{0}, DTypes: []string{""}, Transports: []string{""}, IDTypes: []string{""}, Workers: sweep.Workers, Channels: sweep.Channels}
+	axes := bench.Axes{Workers: sweep.Workers, Channels: sweep.Channels}
 	points := axes.Points()
 	if err := inRange("--repeats", maxIters, sweep.Repeats); err != nil {
 		return Report{}, err
@@ -195,6 +202,7 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, onPro
 
 	report.Op, report.Ranks, report.Transport, report.InFlight, report.Repeats = spec.Op, setup.Ranks, setup.Transport, spec.InFlight, sweep.Repeats
 	report.Device, report.DeviceName, report.Devices, report.Memory = setup.Device, runs[0][0].DeviceName, spec.Devices, spec.Memory
+	report.Way, report.Reason = runs[0][0].Way, runs[0][0].Reason
 	report.Verdicts, report.Notes = []stats.Verdict{}, append([]string{}, setup.Notes()...)
 	if setup.Device != harness.CPU {
 		report.Memory = "device"
@@ -202,10 +210,10 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, onPro
 	for k, of := range spec.sizes() {
 		var contenders []stats.Contender
 		for i, p := range points {
-			result, median := summarize(runs[i], k, of)
+			result := summarize(runs[i], k, of)
 			result.Workers, result.Channels, result.Iters = p.Workers, p.Channels, spec.iters(of)
 			if report.Results = append(report.Results, result); result.Verified {
-				contenders = append(contenders, stats.Contender{Name: axes.Name(p), P50: median, Interval: result.CI95})
+				contenders = append(contenders, stats.Contender{Name: axes.Name(p), P50: result.Pace.P50, Interval: result.CI95})
 			}
 		}
 		if len(contenders) > 1 {
@@ -218,8 +226,8 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, sweep Sweep, onPro
 	return report, nil
 }
 
-// summarize joins the repeats of one size, and also returns the median time for each batch.
-func summarize(repeats []run, index int, of size) (Result, float64) {
+// summarize joins the repeats of one size.
+func summarize(repeats []run, index int, of size) Result {
 	var all measurement
 	var paces stats.Trials
 	for _, r := range repeats {
@@ -233,7 +241,8 @@ func summarize(repeats []run, index int, of size) (Result, float64) {
 	pace := paces.Summary()
 	return Result{
 		Outcome: bench.OutcomeOf(all.Wrong), BlockBytes: of.block, Batch: of.batch,
-		GBps: bench.GBps(float64(of.block*of.batch), pace.Mean), Latency: pace.Mean / float64(of.batch), CI95: paces.Interval(),
+		GBps: bench.GBps(float64(of.block*of.batch), pace.Mean), Latency: pace.Mean / float64(of.batch),
+		Pace: pace, CI95: paces.Interval(), TailCI95: stats.TailInterval(paces),
 		Prepare: stats.Summarize(all.Prepare), Post: stats.Summarize(all.Post), Transfer: stats.Summarize(all.Transfer),
-	}, pace.P50
+	}
 }
