@@ -17,6 +17,7 @@ from ._group import Agreement, Group, PeerStats, Stats
 from ._member import Member, SyncResult
 from ._mesh import Mesh
 from ._placement import Placement, plan
+from ._placement_file import PlacementFile
 from ._routes import Routes, Rows
 from ._step import Step
 from ._transfer import Endpoint, Region, Request
@@ -34,6 +35,7 @@ __all__ = [
     "PartialError",
     "PeerStats",
     "Placement",
+    "PlacementFile",
     "Region",
     "Request",
     "Routes",
