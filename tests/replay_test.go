@@ -124,6 +124,17 @@ func TestReplayTakesFilesAsPeopleSaveThem(t *testing.T) {
 		{name: "U32 ids", change: func(c *capture) {
 			c.set("topk_idx", dtype.U32, recode(c.IDs, func(v int64) uint32 { return uint32(v) }))
 		}},
+		{name: "U16 ids", change: func(c *capture) {
+			c.set("topk_idx", dtype.U16, recode(c.IDs, func(v int64) uint16 { return uint16(v) }))
+		}},
+		{name: "U8 ids", notice: "topk_idx is U8, and with 7 experts an id of 255 is an empty slot", change: func(c *capture) {
+			c.set("topk_idx", dtype.U8, recode(c.IDs, func(v int64) uint8 { return uint8(v) }))
+		}},
+		{name: "U8 ids of 256 experts", notice: "topk_idx is U8, and with 256 experts an id of 255 is expert 255", change: func(c *capture) {
+			*c = *newCapture(6, 200, 3, 256)
+			c.IDs[0] = 255
+			c.set("topk_idx", dtype.U8, recode(c.IDs, func(v int64) uint8 { return uint8(v) }))
+		}},
 		{name: "no gains", flags: "--experts 9", change: func(c *capture) {
 			delete(c.tensors, "expert_gain")
 			c.Gains = slices.Repeat([]float32{1}, 9)

@@ -33,7 +33,7 @@ func defineDoctor(flags *pflag.FlagSet) action {
 	asJSON := addJSONFlag(flags)
 	flags.DurationVar(&spec.Duration, "duration", time.Minute, "start no further round of pairs after this long")
 	setupFlags, workloadFlags := addSetupFlags(flags), addWorkloadFlags(flags)
-	for _, name := range []string{"topk-dtype", "routing", "uneven", "seed", "graph"} {
+	for _, name := range []string{"topk-dtype", "routing", "layer", "uneven", "seed", "graph"} {
 		flags.Lookup(name).Hidden = true // they have no bearing on memory, but may be among the job's flags
 	}
 	return func(ctx context.Context, _ []string) error {

@@ -1,8 +1,6 @@
 package main
 
 import (
-	"os"
-	"slices"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -98,6 +96,8 @@ var defaultShape = workload.Shape{Hidden: 7168, Experts: 256, TopK: 8}
 type workloadFlags struct {
 	bench.Workload
 	model string
+	layer layerFlag
+	ranks *int // with addPlacementFlags
 	flags *pflag.FlagSet
 }
 
@@ -111,7 +111,8 @@ func addWorkloadFlags(flags *pflag.FlagSet) *workloadFlags {
 		f.IntVar(&w.TopK, "topk", defaultShape.TopK, "`N` slots for each token")
 		choiceVar(f, &w.IDType, "topk-dtype", layer.IDTypes, "the type of expert ids")
 		f.StringVar(&w.model, "model", "", "take the shape from a Hugging Face config.json, or from a model's `NAME`: "+list(workload.ModelNames()))
-		f.StringVar(&w.Routing, "routing", "uniform", "uniform, skewed, or a `FILE`: a JSON array of counts by expert, or a JSON Lines trace of topk_ids")
+		f.StringVar(&w.Routing, "routing", "uniform", "uniform, skewed, or a `FILE` of counts by expert or a trace of ids, such as SGLang, vLLM and TensorRT-LLM write")
+		f.Var(&w.layer, "layer", "play only layer `N` of that file, or a list of layers, or all; by default rounds rotate through them")
 		f.BoolVar(&w.Uneven, "uneven", false, "give ranks different numbers of tokens, up to --tokens")
 		f.Uint64Var(&w.Seed, "seed", 1, "the `N` from which tokens and routings follow")
 	})
@@ -125,17 +126,7 @@ func (w *workloadFlags) resolve() (bench.Workload, error) {
 	if err != nil {
 		return w.Workload, err
 	}
-	if info, err := os.Stat(w.Routing); err == nil && info.Mode()&(os.ModeNamedPipe|os.ModeCharDevice) != 0 &&
-		!slices.Contains([]string{"uniform", "skewed"}, w.Routing) {
-		return w.Workload, usage.Errorf("--routing %s is a stream, but every rank must read it: save it to a file", w.Routing)
-	}
-	routing, err := workload.LoadRouting(w.Routing)
-	if err != nil {
-		return w.Workload, usage.Mark(err)
-	}
-	resolved, shape := w.Workload, routing.Complete(given, defaultShape)
-	resolved.Hidden, resolved.Experts, resolved.TopK = shape.Hidden, shape.Experts, shape.TopK
-	return resolved, nil
+	return w.resolveRouting(given)
 }
 
 // roundFlags say how many rounds are timed.
@@ -164,6 +155,9 @@ func (r *roundFlags) spec(setup harness.Setup, w bench.Workload) bench.RunSpec {
 		if !r.flags.Changed("warmup") {
 			spec.Warmup = spec.Warmup * longBatch / w.Tokens
 		}
+	}
+	if !r.flags.Changed("iters") {
+		spec.Iters = max(spec.Iters, len(w.Layers))
 	}
 	if setup.Device == harness.Simulator && !r.flags.Changed("iters") {
 		spec.Iters = bench.Routings

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
+	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 )
 
 func init() {
@@ -28,8 +30,9 @@ func defineRun(flags *pflag.FlagSet) action {
 	asJSON, rounds := addJSONFlag(flags), addRoundFlags(flags, 200)
 	workloadFlags, setupFlags := addWorkloadFlags(flags), addSetupFlags(flags)
 	addEngineFlags(flags, &workloadFlags.Options, setupFlags)
+	addPlacementFlags(flags, workloadFlags, setupFlags)
 	return func(ctx context.Context, _ []string) error {
-		workload, err := workloadFlags.resolve()
+		work, err := workloadFlags.resolve()
 		if err != nil {
 			return err
 		}
@@ -38,7 +41,7 @@ func defineRun(flags *pflag.FlagSet) action {
 			return err
 		}
 		onProgress, finish := progressBar(setup)
-		report, err := bench.Run(ctx, setup, rounds.spec(setup, workload), onProgress)
+		report, err := bench.Run(ctx, setup, rounds.spec(setup, work), onProgress)
 		finish()
 		if report.Samples = nil; err == nil && setup.Reports() {
 			err = emit(*asJSON, report, report.Notes, func(w io.Writer) { printRun(w, &report) })
@@ -52,6 +55,9 @@ func defineRun(flags *pflag.FlagSet) action {
 
 func describeBatches(w bench.Workload) string {
 	text := fmt.Sprintf("%s a rank, %s routing", bench.Count(w.Tokens, "token"), w.Routing)
+	if w.Layers != nil {
+		text += " (" + workload.DescribeLayers(w.Layers) + ")"
+	}
 	if w.Uneven {
 		return "up to " + text
 	}
@@ -61,6 +67,10 @@ func describeBatches(w bench.Workload) string {
 func printRun(w io.Writer, r *bench.RunReport) {
 	field(w, "layer", "%s", describeLayer(r.Options))
 	field(w, "batches", "%s, %s", describeBatches(r.Workload), bench.Count(r.Iters, "round"))
+	if r.PlacementDigest != "" {
+		field(w, "placement", "%s, with up to %s on a rank",
+			cmp.Or(r.Placement, bench.Count(r.Replicas, "replica")+" of each expert"), bench.Count(r.MaxLocalExperts, "expert"))
+	}
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "%s", describeTransport(r.Platform))
 	field(w, "clock", "%s", r.Clock)

@@ -47,6 +47,7 @@ func defineSweep(flags *pflag.FlagSet) action {
 	plot := flags.String("plot", "", "draw the median and p99 against channels in `FILE`.svg or .png")
 	workloadFlags, setupFlags := addWorkloadFlags(flags), addSetupFlags(flags)
 	addEngineFlags(flags, &workloadFlags.Options, setupFlags)
+	addPlacementFlags(flags, workloadFlags, setupFlags)
 
 	return func(ctx context.Context, _ []string) error {
 		if *asJSON && *asCSV {

@@ -3,6 +3,7 @@ package bench
 import (
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -28,6 +29,7 @@ type Capture struct {
 	x       *io.SectionReader
 	xType   dtype.Type
 	idName  string
+	byteIDs bool // they are U8
 	ids     []int64
 	weights []float32
 	starts  []int // each rank's first token, and then the end
@@ -102,11 +104,13 @@ func (c *Capture) findTokens() error {
 
 var (
 	floatTypes  = []dtype.Type{dtype.F32, dtype.BF16, dtype.F16, dtype.F64}
-	idTypeNames = map[dtype.Type]string{dtype.I16: "int16", dtype.I32: "int32", dtype.I64: "int64", dtype.U32: "uint32"}
+	idTypeNames = map[dtype.Type]string{ // as they are dispatched
+		dtype.I16: "int16", dtype.I32: "int32", dtype.I64: "int64", dtype.U32: "uint32", dtype.U8: "int32", dtype.U16: "int32", dtype.I8: "int32",
+	}
 )
 
 func (c *Capture) readRouting() error {
-	ids, rows, topK, err := c.matrix([]dtype.Type{dtype.I16, dtype.I32, dtype.I64, dtype.U32}, "top-k", "topk_idx", "topk_ids")
+	ids, rows, topK, err := c.matrix(slices.Sorted(maps.Keys(idTypeNames)), "top-k", "topk_idx", "topk_ids")
 	if err != nil {
 		return err
 	}
@@ -119,7 +123,7 @@ func (c *Capture) readRouting() error {
 	case weightRows != rows || weightColumns != topK:
 		return fmt.Errorf("%s has the shape %v but %s has %v", weights.Name, weights.Shape, ids.Name, ids.Shape)
 	}
-	c.TopK, c.IDType, c.idName = topK, idTypeNames[ids.Type], ids.Name
+	c.TopK, c.IDType, c.idName, c.byteIDs = topK, idTypeNames[ids.Type], ids.Name, ids.Type == dtype.U8
 	if c.ids, err = c.integers(ids); err != nil {
 		return err
 	}
@@ -183,15 +187,41 @@ func (c *Capture) integers(info safetensors.Info) ([]int64, error) {
 		return convert(tensor.Data, func(v int16) int64 { return int64(v) }), err
 	case dtype.I32:
 		return convert(tensor.Data, func(v int32) int64 { return int64(v) }), err
+	case dtype.I8:
+		return convert(tensor.Data, func(v uint8) int64 { return int64(int8(v)) }), err
+	case dtype.U8:
+		return convert(tensor.Data, func(v uint8) int64 { return int64(v) }), err
+	case dtype.U16:
+		return convert(tensor.Data, unsignedID[uint16]), err
 	case dtype.U32:
-		return convert(tensor.Data, func(v uint32) int64 {
-			if v == math.MaxUint32 {
-				return -1
-			}
-			return int64(v)
-		}), err
+		return convert(tensor.Data, unsignedID[uint32]), err
 	}
 	return harness.As[int64](tensor.Data), err
+}
+
+// unsignedID takes a value with all bits set as -1.
+func unsignedID[T uint16 | uint32](v T) int64 {
+	if v == ^T(0) {
+		return -1
+	}
+	return int64(v)
+}
+
+// settleIDs makes empty slots of U8 ids with all bits set, unless 255 is one of the experts.
+func (c *Capture) settleIDs(experts int) {
+	if !c.byteIDs || !slices.Contains(c.ids, math.MaxUint8) {
+		return
+	}
+	meaning := "expert 255"
+	if experts <= math.MaxUint8 {
+		meaning = "an empty slot"
+		for slot, id := range c.ids {
+			if id == math.MaxUint8 {
+				c.ids[slot] = -1
+			}
+		}
+	}
+	c.Notices = append(c.Notices, fmt.Sprintf("%s is U8, and with %s an id of 255 is %s", c.idName, Count(experts, "expert"), meaning))
 }
 
 func (c *Capture) floats(info safetensors.Info) ([]float32, error) {

@@ -73,11 +73,11 @@ func (c hostClock) rounds(ctx context.Context, t *times, counted bool) error {
 			return err
 		}
 		start := time.Since(epoch)
-		if err := c.layer.Dispatch(ctx, i%Routings); err != nil {
+		if err := c.layer.Dispatch(ctx, i%c.layer.Routings()); err != nil {
 			return err
 		}
 		middle := time.Since(epoch)
-		if err := c.layer.Combine(ctx, i%Routings); err != nil {
+		if err := c.layer.Combine(ctx, i%c.layer.Routings()); err != nil {
 			return err
 		}
 		end := time.Since(epoch)
@@ -110,7 +110,7 @@ func (c *eventClock) rounds(ctx context.Context, t *times, counted bool) error {
 	}
 	replay := c.layer.Replay
 	for i := range t.round {
-		if err := c.layer.Select(i % Routings); err != nil {
+		if err := c.layer.Select(i % c.layer.Routings()); err != nil {
 			return err
 		}
 		spans, err := c.round(ctx, t, counted, replay)
@@ -127,7 +127,7 @@ func (c *eventClock) eager(ctx context.Context, t *times, counted bool) error {
 	dispatch := func() error { return c.layer.Dispatch(ctx, routing) }
 	combine := func() error { return c.layer.Combine(ctx, routing) }
 	for i := range t.round {
-		routing = i % Routings
+		routing = i % c.layer.Routings()
 		spans, err := c.round(ctx, t, counted, dispatch, combine)
 		if err != nil {
 			return err

@@ -51,6 +51,6 @@ func checkTimedRounds(t *testing.T, copyOut bool) {
 }
 
 func TestLogicalBytesCountARepeatedExpertsRowOnce(t *testing.T) {
-	o := layer.Options{Hidden: 130, TopK: 3, DType: "fp8"}
-	assert.Equal(t, 3*(130+8)+4*260, logicalBytes(o, layer.Routing{IDs: []int64{4, 4, 1, -1, 4, -1}}, 1))
+	o := layer.Options{Hidden: 130, Experts: 5, TopK: 3, DType: "fp8"}
+	assert.Equal(t, 3*(130+8)+4*260, logicalBytes(o, layer.Routing{IDs: []int64{4, 4, 1, -1, 4, -1}}, 0, 1))
 }

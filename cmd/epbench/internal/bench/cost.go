@@ -6,7 +6,6 @@ import (
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/harness"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
-	"github.com/epmesh/epmesh/internal/reference"
 )
 
 // CostReport is what the simulator counts in one eager round of rank 0, with the first of the timed routings.
@@ -82,16 +81,10 @@ func countHalves(ctx context.Context, r *harness.Rank, l *layer.Layer, cost *har
 // peerRowBytes counts each token that another rank sends to rank 0 once, with its scales, and an output for
 // each slot of rank 0's on another rank. The local combine returns one for each token and rank instead.
 func peerRowBytes(o layer.Options, inputs layer.Inputs, ranks int) (total int) {
-	owners := reference.DefaultOwners(o.Experts, ranks)
 	row, scales := o.RowBytes()
 	for source := range ranks {
-		for ids := range slices.Chunk(inputs.Routing(source).IDs, o.TopK) {
-			var targets []int
-			for _, id := range ids {
-				if id >= 0 && owners[id] != source {
-					targets = append(targets, owners[id])
-				}
-			}
+		for owners := range slices.Chunk(o.Owners(inputs.Routing(source), source, upTo(ranks)), o.TopK) {
+			targets := slices.DeleteFunc(owners, func(owner int) bool { return owner < 0 || owner == source })
 			switch {
 			case source == 0 && o.Combine == "local":
 				total += o.ReturnedBytes() * len(slices.Compact(slices.Sorted(slices.Values(targets))))

@@ -31,9 +31,9 @@ func TestPeerRowBytesCountATokenOnceAndAnOutputForEachSlot(t *testing.T) {
 func TestLogicalBytesFollowTheLayoutAndTheCombinesDType(t *testing.T) {
 	routing := layer.Routing{IDs: []int64{0, 2, 3, 4, 4, -1}} // five slots, four experts, three ranks
 	o := layer.Options{Hidden: 130, Experts: 6, TopK: 3, DType: "bf16"}
-	assert.Equal(t, 4*260+5*260, logicalBytes(o, routing, 3))
+	assert.Equal(t, 4*260+5*260, logicalBytes(o, routing, 0, 3))
 	o.CombineDType = "fp8"
-	assert.Equal(t, 4*260+5*(130+8), logicalBytes(o, routing, 3))
+	assert.Equal(t, 4*260+5*(130+8), logicalBytes(o, routing, 0, 3))
 	o.Layout = "per-token"
-	assert.Equal(t, 3*260+3*(130+8), logicalBytes(o, routing, 3))
+	assert.Equal(t, 3*260+3*(130+8), logicalBytes(o, routing, 0, 3))
 }

@@ -97,7 +97,7 @@ func perRank(span time.Duration, all layer.Phased) float64 {
 
 // round times the round numbered i, in as many spans as there are functions to enqueue it.
 func (c *phasedClock) round(ctx context.Context, all layer.Phased, i int, enqueue []func() error) (spans []time.Duration, late bool, err error) {
-	if c.routing = i % Routings; c.layer.Graph {
+	if c.routing = i % c.layer.Routings(); c.layer.Graph {
 		err = all.Each(func(l *layer.Layer) error { return l.Select(c.routing) })
 	}
 	if err == nil {

@@ -53,6 +53,7 @@ func Replay(ctx context.Context, setup harness.Setup, c *Capture, o layer.Option
 	if err := o.Check(setup, copies*(len(c.ids)*(row+scales)+2*c.Tokens*c.Hidden)); err != nil {
 		return ReplayReport{}, err
 	}
+	c.settleIDs(o.Experts)
 	if err := c.checkIDs(o.Experts); err != nil {
 		return ReplayReport{}, err
 	}
@@ -82,6 +83,7 @@ func replayRank(ctx context.Context, r *harness.Rank, spec replaySpec) (report R
 	}
 	defer c.Close()
 	c.split(r.Setup.Ranks)
+	c.settleIDs(spec.Experts)
 	gains := c.Gains
 	if gains == nil {
 		gains = slices.Repeat([]float32{1}, spec.Experts)

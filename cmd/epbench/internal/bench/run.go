@@ -13,10 +13,10 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/stats"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/reference"
+	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// Routings is how many routings the timed rounds rotate through.
+// Routings is the fewest routings that the timed rounds rotate through.
 const Routings = 8
 
 const maxIters = 10_000_000
@@ -41,11 +41,11 @@ func (s RunSpec) Check(setup harness.Setup) error {
 		return usage.Errorf("--warmup is %d, outside 0..%d", s.Warmup, maxIters)
 	}
 	const bytesPerSample = 64 // three times, on their rank and again on rank 0
-	if err := s.Options.Check(setup, bytesPerSample*s.Iters*setup.Ranks); err != nil {
+	if _, err := s.placedInputs(setup.Ranks); err != nil {
 		return err
 	}
-	_, err := s.Inputs()
-	return err
+	const bytesPerSlot = 24 // of a routing, on the host and on the device
+	return s.Options.Check(setup, (bytesPerSample*s.Iters+bytesPerSlot*s.routings()*min(s.Tokens, wire.MaxTokens)*s.TopK)*setup.Ranks)
 }
 
 // Run verifies a round, times rounds and verifies again. A wrong result is no error here: see the report's
@@ -70,7 +70,7 @@ type tally struct {
 }
 
 func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunReport, err error) {
-	inputs, err := spec.Inputs()
+	inputs, err := spec.placedInputs(r.Setup.Ranks)
 	if err != nil {
 		return report, err
 	}
@@ -78,19 +78,22 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 	if err := r.Agree(ctx, slices.Concat(spec.Context, spec.Settings(inputs), rounds)...); err != nil {
 		return report, err
 	}
-	played := make([]layer.Inputs, Routings+2) // the timed rounds', and those of the two that are verified
+	n := spec.routings()
+	played := make([]layer.Inputs, n+2) // the timed rounds', and those of the two that are verified
 	for inputs.Round = range played {
 		played[inputs.Round] = inputs
 	}
-	l, err := layer.Open(ctx, r, spec.Options, Routings, spec.Uneven, played...)
+	inputs.Round = n + max(len(spec.Layers)-1, 1) // so that those two are of the first layer and the last
+	played[n+1] = inputs
+	l, err := layer.Open(ctx, r, spec.Options, n, spec.Uneven, played...)
 	if err != nil {
 		return report, err
 	}
 	ours := tally{Device: r.Setup.Device}
-	routings := make([]layer.Routing, Routings)
+	routings := make([]layer.Routing, n)
 	for i := range routings {
 		routings[i] = played[i].Routing(r.Rank)
-		ours.LogicalBytes += float64(logicalBytes(spec.Options, routings[i], r.Setup.Ranks)) / Routings
+		ours.LogicalBytes += float64(logicalBytes(spec.Options, routings[i], r.Rank, r.Setup.Ranks)) / float64(n)
 	}
 	// A round must at least read its tokens, write their rows, read their outputs and write the sums.
 	// A copy reads and writes each byte, so one of half that size makes as much traffic.
@@ -108,9 +111,9 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 		_, wrong, err = l.Verify(ctx, played[round], layer.Gains(spec.Experts), nil)
 		return wrong, err
 	}
-	before, err := verify(Routings)
+	before, err := verify(n)
 	if err == nil {
-		err = prepare(ctx, l, played[Routings], routings[:min(Routings, max(spec.Iters, spec.Warmup))]) // those that rounds will use
+		err = prepare(ctx, l, played[n], routings[:min(n, max(spec.Iters, spec.Warmup))]) // those that rounds will use
 	}
 	if err != nil {
 		return report, err
@@ -126,7 +129,7 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 			return report, err
 		}
 	}
-	after, err := verify(Routings + 1)
+	after, err := verify(n + 1)
 	if err != nil {
 		return report, err
 	}
@@ -135,6 +138,9 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 		Outcome: OutcomeOf(cmp.Or(before, after)), Platform: PlatformOf(r), Workload: spec.Workload, RoutingDigest: routingDigest(inputs),
 	}}
 	report.Clock, report.Halves = clock.describe()
+	if report.Notes = inputs.Router.Notes(); spec.Iters < len(spec.Layers) {
+		report.Notes = append(report.Notes, fmt.Sprintf("only the first %d of the %d layers were timed: raise --iters", spec.Iters, len(spec.Layers)))
+	}
 	if r.Setup.Device == harness.Simulator && cost == nil {
 		report.Notes = append(report.Notes, "there is no cost: ranks that stream in one process cannot be counted apart, so use --transport shm")
 	}
@@ -149,17 +155,15 @@ func runRank(ctx context.Context, r *harness.Rank, spec RunSpec) (report RunRepo
 
 // logicalBytes counts each row that the routing delivers, and an output for each slot that is not empty.
 // In the per-token layout there is one of each for every rank that a token goes to.
-func logicalBytes(o layer.Options, routing layer.Routing, ranks int) (total int) {
+func logicalBytes(o layer.Options, routing layer.Routing, rank, ranks int) (total int) {
 	row, scales := o.RowBytes()
-	owners := reference.DefaultOwners(o.Experts, ranks)
+	owners := o.Owners(routing, rank, upTo(ranks))
 	for slot, id := range routing.IDs {
 		if id < 0 {
 			continue
 		}
-		sharesRow := func(other int64) bool {
-			return other == id || o.PerToken() && other >= 0 && owners[other] == owners[id]
-		}
-		if !slices.ContainsFunc(routing.IDs[slot-slot%o.TopK:slot], sharesRow) {
+		first := slot - slot%o.TopK
+		if !slices.Contains(routing.IDs[first:slot], id) && (!o.PerToken() || !slices.Contains(owners[first:slot], owners[slot])) {
 			total += row + scales + o.ReturnedBytes()
 		} else if !o.PerToken() {
 			total += o.ReturnedBytes()

@@ -19,7 +19,7 @@ type Checker struct {
 	options Options
 	inputs  Inputs
 	gains   []float32
-	owners  []int
+	owners  []int // of each of the rank's own slots
 	rank    int
 
 	sources map[int][]int32   // by expert: what Received.Sources must be
@@ -34,16 +34,20 @@ type sent struct {
 	finite bool
 }
 
-// NewChecker returns a checker for a rank's step among ranks, in order. Owners has each expert's rank.
-func NewChecker(o Options, inputs Inputs, gains []float32, owners, ranks []int, rank int) *Checker {
+// NewChecker returns a checker for a rank's step among ranks, in order.
+func NewChecker(o Options, inputs Inputs, gains []float32, ranks []int, rank int) *Checker {
 	c := &Checker{
-		options: o, inputs: inputs, gains: gains, owners: owners, rank: rank,
+		options: o, inputs: inputs, gains: gains, rank: rank,
 		sources: map[int][]int32{}, sent: map[[2]int32]sent{},
 	}
 	for _, source := range ranks {
-		ids := inputs.Routing(source).IDs
+		routing := inputs.Routing(source)
+		ids, owners := routing.IDs, o.Owners(routing, source, ranks)
+		if source == rank {
+			c.owners = owners
+		}
 		for slot, id := range ids {
-			if id >= 0 && owners[id] == rank && !slices.Contains(ids[slot-slot%o.TopK:slot], id) {
+			if owners[slot] == rank && !slices.Contains(ids[slot-slot%o.TopK:slot], id) {
 				c.sources[int(id)] = append(c.sources[int(id)], int32(source), int32(slot/o.TopK))
 			}
 		}
@@ -118,13 +122,18 @@ func (c *Checker) Result(ctx context.Context, y []uint16, skip ...int) error {
 	one := o.Reference(c.gains)
 	one.X = make([]uint16, o.Hidden)
 	if o.Combine == "local" {
-		one.Owners = c.owners
+		one.Owners = make([]int, o.Experts)
 	}
 	for token := 0; token < tokens && c.wrong == "" && ctx.Err() == nil; token++ {
 		if slices.Contains(skip, token) {
 			continue
 		}
 		one.IDs, one.Weights = routing.IDs[token*o.TopK:][:o.TopK], routing.Weights[token*o.TopK:][:o.TopK]
+		for slot, id := range one.IDs {
+			if id >= 0 && one.Owners != nil {
+				one.Owners[id] = c.owners[token*o.TopK+slot]
+			}
+		}
 		if err := c.inputs.Row(one.X, c.rank, token); err != nil {
 			return err
 		}
@@ -159,16 +168,11 @@ func isFinite(row []uint16) bool {
 	return !slices.ContainsFunc(row, func(v uint16) bool { return v&exponent == exponent })
 }
 
-// Verify plays the inputs with stand-in experts under the default placement, and checks the step. It returns
+// Verify plays the inputs with stand-in experts, and checks the step. It returns
 // the result, and the first difference that any rank found or an empty string. If not nil, see is shown what
 // each expert received. All members of the rank's job must call it together.
 func (l *Layer) Verify(ctx context.Context, inputs Inputs, gains []float32, see func(*Received)) (y []uint16, wrong string, err error) {
-	members := l.rank.Members
-	owners := reference.DefaultOwners(l.Experts, len(members))
-	for expert, i := range owners {
-		owners[expert] = members[i]
-	}
-	checker, standIn := NewChecker(l.Options, inputs, gains, owners, members, l.rank.Rank), l.StandIn(gains)
+	checker, standIn := NewChecker(l.Options, inputs, gains, l.rank.Members, l.rank.Rank), l.StandIn(gains)
 	if err := l.Load(inputs); err != nil {
 		return nil, "", err
 	}

@@ -44,7 +44,7 @@ func TestCheckerCatchesEveryPlantedFault(t *testing.T) {
 		"value 199 of the":    {outputs: func(outputs []uint16) { outputs[len(outputs)-1] ^= 0x8000 }},
 		"is NaN":              {outputs: func(outputs []uint16) { outputs[0] = 0x7fc0 }},
 	} {
-		checker, standIn := NewChecker(o, inputs, gains, make([]int, o.Experts), []int{0}, 0), o.StandIn(gains)
+		checker, standIn := NewChecker(o, inputs, gains, []int{0}, 0), o.StandIn(gains)
 		y, err := l.Play(t.Context(), 0, func(got *Received, outputs []uint16) {
 			standIn(got, outputs)
 			seen := Received{got.Expert, got.Count, slices.Clone(got.Rows), slices.Clone(got.Scales), slices.Clone(got.Sources), slices.Clone(got.Padding)}

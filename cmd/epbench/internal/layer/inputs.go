@@ -2,12 +2,14 @@ package layer
 
 import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
+	"github.com/epmesh/epmesh/ep"
 )
 
 // Routing is one rank's ids and weights, each [tokens, top-k]. An id of -1 leaves its slot empty.
 type Routing struct {
 	IDs     []int64
 	Weights []float32
+	Table   ep.Table // the step's placement, or nil for the default one
 }
 
 // Inputs gives the batch of any rank in one step, so that each rank can check what the others sent it.
@@ -22,7 +24,8 @@ type Generated struct {
 	Seed   uint64
 	Round  int
 	Tokens int
-	Uneven bool // whether Tokens is only the most that a rank has
+	Uneven bool       // whether Tokens is only the most that a rank has
+	Tables []ep.Table // that rounds rotate through, or none for the default placement
 }
 
 func (g Generated) key(rank int) workload.Key {
@@ -39,6 +42,9 @@ func (g Generated) Routing(rank int) Routing {
 	routing := Routing{IDs: make([]int64, len(ids)), Weights: weights}
 	for i, id := range ids {
 		routing.IDs[i] = int64(id)
+	}
+	if len(g.Tables) > 0 {
+		routing.Table = g.Tables[g.Round%len(g.Tables)]
 	}
 	return routing
 }

@@ -25,6 +25,10 @@ type Layer struct {
 	replay   func() error
 	captured ep.Buffers
 
+	placements     map[*[]int]*ep.Placement // by the address of the table
+	playing        *ep.Placement            // that of the latest Play
+	graphPlacement *ep.Placement            // whose table the graph has
+
 	scratch scratch
 }
 
@@ -66,7 +70,7 @@ func Open(ctx context.Context, r *harness.Rank, o Options, routings int, uneven 
 }
 
 func allocate(r *harness.Rank, group *ep.Group, o Options, routings int) (*Layer, error) {
-	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings+1)}
+	l := &Layer{Options: o, Group: group, rank: r, device: r.Device, feeds: make([]feed, routings+1), placements: map[*[]int]*ep.Placement{}}
 	outputBytes, err := o.outputBytes(r.Setup.Ranks)
 	alloc := l.device.Allocator(&err)
 	_, _, routingBytes := o.routingOffsets()
@@ -94,8 +98,11 @@ func (l *Layer) captureRound(ctx context.Context) (err error) {
 	return err
 }
 
+// Routings returns the number of routings that the layer has room for.
+func (l *Layer) Routings() int { return len(l.feeds) - 1 }
+
 // selected is the number of the routing that graphs read.
-func (l *Layer) selected() int { return len(l.feeds) - 1 }
+func (l *Layer) selected() int { return l.Routings() }
 
 // graphFeed returns a feed that suits whichever routing is put in the buffer later.
 func (l *Layer) graphFeed(routing harness.Buffer, uneven bool) feed {
@@ -126,7 +133,12 @@ func (l *Layer) SetRouting(i int, routing Routing) error {
 		copy(packed[ids+slot*width:][:width], harness.Bytes(routing.IDs[slot:slot+1])) // the low bytes come first
 	}
 	copy(packed[weights:], harness.Bytes(routing.Weights))
+	placement, err := l.placementOf(routing.Table)
+	if err != nil {
+		return err
+	}
 	l.feeds[i] = l.feedFrom(l.feeds[i].routing, tokens)
+	l.feeds[i].batch.Placement = placement
 	return l.device.Write(l.feeds[i].routing, packed)
 }
 
@@ -149,8 +161,11 @@ func (l *Layer) Load(inputs Inputs) error {
 	return l.SetTokens(inputs, l.feeds[0].tokens)
 }
 
-// Select enqueues the copy that makes the graph use routing i.
+// Select enqueues the copy that makes the graph use routing i. If that has another table, it first waits for the stream.
 func (l *Layer) Select(i int) error {
+	if err := l.placeGraph(i); err != nil {
+		return err
+	}
 	return l.device.Copy(l.feeds[l.selected()].routing, l.feeds[i].routing)
 }
 

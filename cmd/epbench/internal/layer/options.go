@@ -53,6 +53,12 @@ type Options struct {
 	ChunkTokens int `json:"chunk_tokens,omitempty"`
 	// Ways lists, with commas, the ways that a peer may have. Empty means any.
 	Ways string `json:"ways,omitempty"`
+
+	// Replicas, if not 0, is the ranks that hold each expert.
+	Replicas int `json:"replicas,omitempty"`
+	// These two follow from the tables that the steps use, and are left out for the default placement.
+	PlacementDigest string `json:"placement_digest,omitempty"`
+	MaxLocalExperts int    `json:"max_local_experts,omitempty"`
 }
 
 // Config returns the group's configuration, but for its device.
@@ -60,6 +66,7 @@ func (o Options) Config() ep.Config {
 	config := ep.Config{
 		Experts: o.Experts, TopK: o.TopK, Hidden: o.Hidden, MaxTokens: cmp.Or(o.ChunkTokens, max(o.Tokens, 1)),
 		Wire: wires[o.DType], CombineWire: wires[o.CombineDType], Layout: layouts[o.Layout], Alignment: o.Alignment, StreamOnly: o.ChunkTokens > 0,
+		MaxLocalExperts: o.MaxLocalExperts,
 	}
 	if o.Combine == "local" {
 		config.Combine = ep.Local
@@ -86,6 +93,7 @@ func (o Options) Settings() []harness.Setting {
 		harness.Flag("--combine", o.Combine), harness.Flag("--layout", o.Layout), harness.Flag("--alignment", o.Alignment),
 		harness.Flag("--graph", o.Graph), harness.Flag("--copy-out", o.CopyOut),
 		harness.Flag("--combine-dtype", cmp.Or(o.CombineDType, "bf16")), harness.Flag("--chunk-tokens", o.ChunkTokens),
+		harness.Flag("--replicas", max(o.Replicas, 1)), harness.Flag("a --placement with the digest", cmp.Or(o.PlacementDigest, "of the default")),
 	}
 }
 
@@ -108,8 +116,10 @@ func (o Options) ReturnedBytes() int {
 // PerToken reports whether a rank gets one row for each token, and not one for each of the token's experts there.
 func (o Options) PerToken() bool { return o.Layout == perToken }
 
-// localExperts returns the most experts that the default placement gives a rank.
-func (o Options) localExperts(ranks int) int { return (o.Experts + ranks - 1) / ranks }
+// localExperts returns the most experts that a placement gives a rank.
+func (o Options) localExperts(ranks int) int {
+	return cmp.Or(o.MaxLocalExperts, (o.Experts+ranks-1)/ranks)
+}
 
 // outputBytes returns the size of the buffer for outputs that CopyOut asks for. It must be allocated before
 // any step has shown its Out, but a window for one step in flight holds the largest, and little else.

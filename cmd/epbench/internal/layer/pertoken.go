@@ -40,7 +40,7 @@ func (l *Layer) readTokens(t *ep.Buffers) (got tokenRows, err error) {
 		return got, err
 	}
 
-	got.rowsOf = make([][]int, len(l.Group.Placement().Local()))
+	got.rowsOf = make([][]int, len(l.local()))
 	for row := range got.count {
 		ids := got.ids[row*l.TopK:][:l.TopK]
 		for slot, id := range ids {
@@ -64,7 +64,7 @@ func (l *Layer) readTokens(t *ep.Buffers) (got tokenRows, err error) {
 func (l *Layer) visitTokens(ctx context.Context, tokens *tokenRows, see func(*Received)) error {
 	width, scaleWidth := l.RowBytes()
 	var got Received
-	for i, expert := range l.Group.Placement().Local() {
+	for i, expert := range l.local() {
 		got = Received{Expert: expert, Count: len(tokens.rowsOf[i]), Rows: got.Rows[:0], Scales: got.Scales[:0], Sources: got.Sources[:0]}
 		for _, row := range tokens.rowsOf[i] {
 			got.Rows = append(got.Rows, tokens.rows[row*width:][:width]...)

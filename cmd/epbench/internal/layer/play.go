@@ -67,6 +67,7 @@ type scratch struct {
 // until the next step. If a peer fails, the result may come with an *ep.PartialError.
 // On a GPU all members of the rank's job must play together.
 func (l *Layer) Play(ctx context.Context, i int, experts Experts) ([]uint16, error) {
+	l.playing = l.feeds[i].batch.Placement
 	play := l.playEagerly
 	if l.Graph {
 		play = l.playGraph
@@ -212,7 +213,7 @@ func (l *Layer) visit(ctx context.Context, t *ep.Buffers, see func(got *Received
 		return err
 	}
 	width, scaleWidth := l.RowBytes()
-	for i, expert := range l.Group.Placement().Local() {
+	for i, expert := range l.local() {
 		count, first, next := int(counts[i]), int(offsets[i]), int(offsets[i+1])
 		if l.Layout == batched {
 			first, next = i*t.In.Dim(1), (i+1)*t.In.Dim(1)

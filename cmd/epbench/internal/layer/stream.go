@@ -26,17 +26,18 @@ type room struct {
 	slabRows int // in the batched layout
 }
 
-// roomFor counts what a rank receives from each of the inputs under the default placement.
+// roomFor counts what a rank receives from each of the inputs.
 func (o Options) roomFor(all []Inputs, members []int, rank int) room {
-	owners, self := reference.DefaultOwners(o.Experts, len(members)), slices.Index(members, rank)
 	mostRows, mostTokens := 1, 1
 	for _, inputs := range all {
 		counts, tokens, rows := make([]int, o.Experts), 0, 0
 		for _, source := range members {
-			for ids := range slices.Chunk(inputs.Routing(source).IDs, o.TopK) {
-				arrives := 0
+			routing := inputs.Routing(source)
+			owners := o.Owners(routing, source, members)
+			for first := 0; first < len(owners); first += o.TopK {
+				ids, arrives := routing.IDs[first:][:o.TopK], 0
 				for slot, id := range ids {
-					if id >= 0 && owners[id] == self && !slices.Contains(ids[:slot], id) {
+					if owners[first+slot] == rank && !slices.Contains(ids[:slot], id) {
 						counts[id], arrives = counts[id]+1, 1
 					}
 				}
@@ -80,7 +81,7 @@ func (l *Layer) allocateStream(all []Inputs) (err error) {
 func (l *Layer) route(ctx context.Context, batch *ep.Batch, mostTokens int) (ep.Routes, error) {
 	s := l.stream
 	return l.Group.Route(ctx, ep.Routing{
-		Experts: batch.Experts, Weights: batch.Weights, ValidTokens: batch.ValidTokens, Stream: l.device.Stream,
+		Experts: batch.Experts, Weights: batch.Weights, ValidTokens: batch.ValidTokens, Placement: batch.Placement, Stream: l.device.Stream,
 		Memory: s.memory.Tensor(ep.U8, s.memory.Size), MostTokens: mostTokens, SlabRows: s.room.slabRows,
 	})
 }

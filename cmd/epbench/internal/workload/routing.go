@@ -1,80 +1,138 @@
 package workload
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
+	"strings"
 )
 
 // Routing is a way to choose experts for tokens, not yet tied to a shape.
 type Routing struct {
 	name   string
-	counts []float64 // from a file of counts
-	trace  *trace    // from a trace
+	layers []recordedLayer // from a file, in the order in which rounds take them
+	mixed  *trace          // rows of topk_ids from several layers, in the file's order, until layers are picked
+
+	experts      int // if the file states or shows their number
+	leastExperts int // that its ids need
+	topK         int // if the file states or shows it
+	notes        []string
 }
 
-// LoadRouting takes "uniform", "skewed" (log-normal popularity) or the path of a file.
-//
-// The file is either a JSON array with a count for each expert, or a JSON Lines trace. A row of
-// a trace has topk_ids and perhaps topk_weights, each one token's list or a list of such lists,
-// with -1 for an empty slot. Rows without topk_ids are skipped.
-func LoadRouting(routing string) (*Routing, error) {
-	r := &Routing{name: routing}
+// recordedLayer has either counts, which may stop short of the last expert, or a trace.
+type recordedLayer struct {
+	number int
+	counts []float64
+	trace  *trace
+}
+
+// LoadRouting takes "uniform", "skewed" (log-normal popularity) or the path of counts or a trace, in any of the
+// forms that docs/routing.md lists. A path may end in # and the keys of one set of counts within the file.
+func LoadRouting(routing string) (*Routing, error) { return LoadRoutingWithTopK(routing, 0) }
+
+// LoadRoutingWithTopK is LoadRouting with a top-k, or 0, for files that hold ids without their shape.
+func LoadRoutingWithTopK(routing string, topK int) (*Routing, error) {
 	if routing == "uniform" || routing == "skewed" {
-		return r, nil
+		return &Routing{name: routing}, nil
 	}
-	text, err := readJSONText(routing)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
+	path, r := routing, recording{givenTopK: topK, rows: trace{highest: -1}, traces: map[int]*trace{}, sets: map[string]*countSet{}}
+	if _, err := os.Stat(routing); err != nil && strings.Contains(routing, "#") {
+		i := strings.LastIndex(routing, "#")
+		path, r.part = routing[:i], strings.Trim(routing[i+1:], "/")
+	}
+	var loaded *Routing
+	err := r.readPath(path)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("routing %q is neither uniform, skewed nor a file", routing)
-	case err != nil:
-	case bytes.TrimSpace(text)[0] == '[' && !bytes.Contains(text, []byte(idsKey)):
-		r.counts, err = parseCounts(text)
-	default:
-		r.trace, err = parseTrace(text)
+	}
+	if err == nil {
+		loaded, err = r.finish(routing)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("routing %s: %w", routing, err)
 	}
-	return r, nil
-}
-
-func parseCounts(text []byte) ([]float64, error) {
-	const maxCount = 1e30 // their sum stays finite
-	value, err := decode(text, 1)
-	if err != nil {
-		return nil, err
-	}
-	list, _ := value.([]any)
-	if len(list) == 0 || len(list) > maxExperts {
-		return nil, fmt.Errorf("it has %d counts but needs one for each of 1 to %d experts", len(list), maxExperts)
-	}
-	counts := make([]float64, len(list))
-	for expert, item := range list {
-		count, ok := number(item)
-		if !ok || count < 0 || count > maxCount {
-			return nil, fmt.Errorf("expert %d has count %s: give one flat array of numbers from 0 to %g",
-				expert, show(item), maxCount)
-		}
-		counts[expert] = count
-	}
-	return counts, nil
+	return loaded, nil
 }
 
 // String is what LoadRouting was given.
 func (r *Routing) String() string { return r.name }
 
-// Implied returns what the routing's file says of the shape. Counts give the number of experts.
-// A trace gives the top-k, and the fewest experts that its ids need.
-func (r *Routing) Implied() Shape {
-	if r.trace != nil {
-		return Shape{Experts: max(int(r.trace.highest)+1, r.trace.topK), TopK: r.trace.topK}
+// Layers returns the numbers of the layers that have tokens, or nil if the routing does not tell layers apart.
+func (r *Routing) Layers() (numbers []int) {
+	for _, layer := range r.layers {
+		if layer.number != NoLayer {
+			numbers = append(numbers, layer.number)
+		}
 	}
-	return Shape{Experts: len(r.counts)}
+	return numbers
 }
+
+// Mixed reports whether batches take their tokens from several layers, as rows of topk_ids do until [Routing.Pick].
+func (r *Routing) Mixed() bool { return r.mixed != nil }
+
+// Pick returns the routing with only these layers, in this order. One that has no layers stays as it is.
+func (r *Routing) Pick(numbers []int) (*Routing, error) {
+	have := r.Layers()
+	if have == nil || len(numbers) == 0 {
+		return r, nil
+	}
+	picked := *r
+	picked.layers, picked.mixed = nil, nil
+	for _, number := range numbers {
+		i := slices.Index(have, number)
+		if i < 0 {
+			return nil, fmt.Errorf("routing %s has no tokens in layer %d, but in %s", r.name, number, DescribeLayers(have))
+		}
+		picked.layers = append(picked.layers, r.layers[i])
+	}
+	return &picked, nil
+}
+
+// played returns the layers that rounds rotate through.
+func (r *Routing) played() []recordedLayer {
+	if r.mixed != nil {
+		return []recordedLayer{{number: NoLayer, trace: r.mixed}}
+	}
+	return r.layers
+}
+
+// Notes returns what a user should know of how the file was read, and of what it holds.
+func (r *Routing) Notes() []string {
+	const fewestRepeats = 3
+	notes := slices.Clone(r.notes)
+	var repeating []int
+	for _, layer := range r.layers {
+		if layer.trace == nil {
+			continue
+		}
+		if row, tokens := layer.trace.commonest(); 2*tokens > layer.trace.tokens() && tokens >= fewestRepeats {
+			if repeating = append(repeating, layer.number); len(repeating) == 1 {
+				notes = append(notes, fmt.Sprintf("%d of the trace's %d tokens%s are one repeated row, %v, as those of an engine's warm-up are: "+
+					"unless real traffic looks so, remove them", tokens, layer.trace.tokens(), InLayer(layer.number), row))
+			}
+		}
+	}
+	if len(repeating) > 1 {
+		notes[len(notes)-1] += "; one row is also most of " + DescribeLayers(repeating[1:])
+	}
+	if r.mixed != nil {
+		notes = append(notes, fmt.Sprintf("the trace's rows are of %s, and are played in the file's order, so a batch may mix layers: "+
+			"use --layer all to give each round one layer", DescribeLayers(r.Layers())))
+	}
+	return notes
+}
+
+// Implied returns what the routing's file says of the shape. Where it does not say how many experts there are,
+// they are the fewest that its ids need.
+func (r *Routing) Implied() Shape {
+	return Shape{Experts: cmp.Or(r.experts, r.leastExperts), TopK: r.topK}
+}
+
+// StatesExperts reports whether the file says how many experts there are, and does not only name some.
+func (r *Routing) StatesExperts() bool { return r.experts != 0 }
 
 // Complete fills in what given lacks, from the routing's file or else from defaults.
 // Router reports any conflict between the result and the file.
@@ -88,36 +146,81 @@ func (r *Routing) Complete(given, defaults Shape) Shape {
 	}
 }
 
+// Load is the tokens that each expert of a layer has had.
+type Load struct {
+	Layer  int // or NoLayer
+	Counts []float64
+}
+
+// Loads returns the load of each layer in the routing's file, for so many experts, or says why they do not fit.
+func (r *Routing) Loads(experts int) (loads []Load, err error) {
+	if err := r.checkExperts(experts); err != nil {
+		return nil, fmt.Errorf("routing %s: %w", r.name, err)
+	}
+	for _, layer := range r.layers {
+		if layer.trace != nil {
+			loads = append(loads, Load{layer.number, layer.trace.counts(experts)})
+		} else {
+			loads = append(loads, Load{layer.number, padded(slices.Clip(layer.counts), experts)})
+		}
+	}
+	return loads, nil
+}
+
 // Router ties the routing to the experts and top-k of shape, or says why they do not fit.
 func (r *Routing) Router(shape Shape) (*Router, error) {
-	if err := r.check(shape.Experts, shape.TopK); err != nil {
+	if err := cmp.Or(r.checkExperts(shape.Experts), r.checkTopK(shape.Experts, shape.TopK)); err != nil {
 		return nil, fmt.Errorf("routing %s: %w", r.name, err)
 	}
 	return &Router{routing: r, experts: shape.Experts, topK: shape.TopK}, nil
 }
 
-func (r *Routing) check(experts, topK int) error {
+func (r *Routing) checkExperts(experts int) error {
+	const remedy = "leave out --experts and --model, or use another file"
 	switch {
 	case experts < 1 || experts > maxExperts:
 		return fmt.Errorf("there are %d experts but there must be 1 to %d", experts, maxExperts)
+	case r.experts != 0 && r.experts != experts && r.layers[0].trace != nil:
+		return fmt.Errorf("it is a trace of %d experts but %d were asked for: %s", r.experts, experts, remedy)
+	case r.experts != 0 && r.experts != experts:
+		return fmt.Errorf("it has counts for %d experts but %d were asked for: %s", r.experts, experts, remedy)
+	}
+	enough := fmt.Sprintf("ask for at least %d experts", r.leastExperts)
+	for _, layer := range r.layers {
+		if len(layer.counts) > experts {
+			return fmt.Errorf("expert %d%s is outside 0..%d: %s", len(layer.counts)-1, InLayer(layer.number), experts-1, enough)
+		}
+		if layer.trace != nil {
+			if err := layer.trace.checkIDs(experts, enough); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (r *Routing) checkTopK(experts, topK int) error {
+	traced := r.layers != nil && r.layers[0].trace != nil
+	switch {
 	case topK < 1 || topK > maxTopK:
 		return fmt.Errorf("top-k is %d but must be 1 to %d", topK, maxTopK)
-	case r.trace != nil:
-		return r.trace.check(experts, topK)
-	case r.counts != nil && len(r.counts) != experts:
-		return fmt.Errorf("it has counts for %d experts but %d were asked for: leave the number out, or use another file",
-			len(r.counts), experts)
+	case traced && topK != r.topK:
+		return fmt.Errorf("its top-k is %d but %d was asked for: leave top-k out, or use another trace", r.topK, topK)
+	case traced:
+		return nil
 	case topK > experts:
 		return fmt.Errorf("top-k is %d but there are only %d experts: lower it", topK, experts)
 	}
-	used := 0
-	for _, count := range r.counts {
-		if count > 0 {
-			used++
+	for _, layer := range r.layers {
+		used := 0
+		for _, count := range layer.counts {
+			if count > 0 {
+				used++
+			}
 		}
-	}
-	if r.counts != nil && used < topK {
-		return fmt.Errorf("top-k is %d but only %d experts have a count above 0", topK, used)
+		if used < topK {
+			return fmt.Errorf("top-k is %d but only %d experts have a count above 0%s: lower --topk", topK, used, InLayer(layer.number))
+		}
 	}
 	return nil
 }
@@ -128,8 +231,14 @@ type Router struct {
 	experts, topK int
 }
 
-// Route returns top-k ids and weights for each of tokens. A shorter batch with the same key is
-// the start of a longer one.
+// Period returns the number of layers that rounds rotate through, which is at least 1.
+func (r *Router) Period() int { return max(len(r.routing.played()), 1) }
+
+// Notes is [Routing.Notes].
+func (r *Router) Notes() []string { return r.routing.Notes() }
+
+// Route returns top-k ids and weights for each of tokens, from the layer whose turn the key's round is.
+// A shorter batch with the same key is the start of a longer one.
 //
 // A trace is played from a position that the key picks, wrapping round. Otherwise a token's ids
 // are distinct, and each expert's share of them follows its popularity, up to once in every
@@ -138,19 +247,23 @@ func (r *Router) Route(key Key, tokens int) (ids []int32, weights []float32) {
 	slots := max(tokens, 0) * r.topK
 	ids, weights = make([]int32, slots), make([]float32, slots)
 	drawWeights(weights, r.topK, key.random(forWeights))
-	if r.routing.trace != nil {
-		r.routing.trace.play(ids, weights, key)
+	var layer recordedLayer
+	if layers := r.routing.played(); layers != nil {
+		layer = layers[key.Round%len(layers)]
+	}
+	if layer.trace != nil {
+		layer.trace.play(ids, weights, key)
 	} else {
-		drawIDs(ids, r.topK, r.popularity(key.Seed), key.random(forIDs))
+		drawIDs(ids, r.topK, r.popularity(layer.counts, key.Seed), key.random(forIDs))
 	}
 	return ids, weights
 }
 
-// popularity is the same for all ranks and rounds of a seed: they share their hot experts.
-func (r *Router) popularity(seed uint64) []float64 {
+// popularity is the same for all ranks and rounds of a seed and a layer: they share their hot experts.
+func (r *Router) popularity(counts []float64, seed uint64) []float64 {
 	switch {
-	case r.routing.counts != nil:
-		return r.routing.counts
+	case counts != nil:
+		return padded(slices.Clip(counts), r.experts)
 	case r.routing.name == "skewed":
 		return logNormal(r.experts, Key{Seed: seed}.random(forPopularity))
 	}

@@ -1,7 +1,6 @@
 package workload
 
 import (
-	"encoding/json"
 	"math"
 	"slices"
 	"strings"
@@ -48,11 +47,8 @@ func TestGeneratedIDsAreDistinctAndNeverOfAnUnusedExpert(t *testing.T) {
 		positive := rapid.Float64Range(math.SmallestNonzeroFloat64, 1e30)
 		counts := rapid.SliceOfN(positive, 1, 200).Draw(t, "counts")
 		topK := rapid.IntRange(1, min(len(counts), maxTopK)).Draw(t, "topK")
-		text, err := json.Marshal(append([]float64{0}, counts...))
-		require.NoError(t, err)
-		counts, err = parseCounts(text)
-		require.NoError(t, err)
-		r, err := (&Routing{counts: counts}).Router(Shape{Experts: len(counts), TopK: topK})
+		counts = append([]float64{0}, counts...)
+		r, err := (&Routing{layers: []recordedLayer{{counts: counts}}}).Router(Shape{Experts: len(counts), TopK: topK})
 		require.NoError(t, err)
 		ids, weights := r.Route(Key{Seed: rapid.Uint64().Draw(t, "seed")}, 20)
 		for token := range slices.Chunk(ids, topK) {

@@ -2,6 +2,7 @@ package workload
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -19,17 +20,22 @@ var errTrailingComma = errors.New("remove the comma before the closing bracket")
 
 var stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|NaN|-?Infinity`)
 
-// decode parses one JSON value that starts on the given line, keeping numbers as json.Number.
-// The NaN and Infinity that Python writes become strings, which messages can quote.
-func decode(text []byte, line int) (any, error) {
-	if bytes.Contains(text, []byte("NaN")) || bytes.Contains(text, []byte("Infinity")) {
-		text = stringOrNonFinite.ReplaceAllFunc(text, func(match []byte) []byte {
-			if match[0] == '"' {
-				return match
-			}
-			return strconv.AppendQuote(nil, string(match))
-		})
+// quoteNonFinite turns the NaN and Infinity that Python writes into strings, which messages can quote.
+func quoteNonFinite(text []byte) []byte {
+	if !bytes.Contains(text, []byte("NaN")) && !bytes.Contains(text, []byte("Infinity")) {
+		return text
 	}
+	return stringOrNonFinite.ReplaceAllFunc(text, func(match []byte) []byte {
+		if match[0] == '"' {
+			return match
+		}
+		return strconv.AppendQuote(nil, string(match))
+	})
+}
+
+// decode parses one JSON value that starts on the given line, keeping numbers as json.Number.
+func decode(text []byte, line int) (any, error) {
+	text = quoteNonFinite(text)
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.UseNumber()
 	var value any
@@ -51,6 +57,36 @@ func decode(text []byte, line int) (any, error) {
 		return value, nil
 	}
 	return nil, fmt.Errorf("line %d is not valid JSON: %w", line, err)
+}
+
+// decodeEach calls see for each of the JSON values that follow one another in text, indented or not, with the line
+// on which it starts. That line goes before see's error.
+func decodeEach(text []byte, see func(value any, line int) error) error {
+	text = quoteNonFinite(text)
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.UseNumber()
+	for line, end, oneLine := 1, 0, false; ; {
+		rest := bytes.TrimLeft(text[end:], " \t\n")
+		if len(bytes.TrimSpace(rest)) == 0 {
+			return nil
+		}
+		start := len(text) - len(rest)
+		line += bytes.Count(text[end:start], []byte("\n"))
+		var value any
+		if err := decoder.Decode(&value); err != nil {
+			if oneLine { // In JSON Lines, a row that was cut short is at fault, and not the next.
+				rest, _, _ = bytes.Cut(rest, []byte("\n"))
+			}
+			_, located := decode(rest, line)
+			return cmp.Or(located, err)
+		}
+		if err := see(value, line); err != nil {
+			return fmt.Errorf("line %d: %w", line, err)
+		}
+		end = int(decoder.InputOffset())
+		within := bytes.Count(text[start:end], []byte("\n"))
+		line, oneLine = line+within, within == 0
+	}
 }
 
 // number returns a decoded value if it is a finite number.

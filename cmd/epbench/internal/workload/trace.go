@@ -1,11 +1,9 @@
 package workload
 
 import (
-	"bytes"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"math"
+	"slices"
 )
 
 const idsKey, weightsKey = "topk_ids", "topk_weights"
@@ -14,55 +12,79 @@ const idsKey, weightsKey = "topk_ids", "topk_weights"
 type trace struct {
 	topK    int
 	ids     []int32
-	weights []float32 // NaN where the file gives none
+	weights []float32 // NaN where the file gives none, or nil if its format has none
 
 	highest     int32 // the highest id
-	highestLine int
+	highestLine int   // 0 in a file without lines
 }
 
-func parseTrace(text []byte) (*trace, error) {
-	t := &trace{highest: -1}
-	if text := bytes.TrimSpace(text); text[0] == '[' && json.Valid(text) {
-		return nil, errors.New("the trace is one JSON array: put each row on a line of its own, as jq -c '.[]' does")
+func (t *trace) tokens() int { return len(t.ids) / max(t.topK, 1) }
+
+// addRows adds every object within value that has topk_ids, and notes what any object says of the shape.
+func (r *recording) addRows(value any, layer, line int) error {
+	switch value := value.(type) {
+	case []any:
+		for _, item := range value {
+			if err := r.addRows(item, layer, line); err != nil {
+				return err
+			}
+		}
+	case map[string]any:
+		if err := r.noteShape(value); err != nil {
+			return err
+		}
+		layer = layerOf(value, layer)
+		if value[idsKey] != nil {
+			err := r.rows.addRow(value[idsKey], value[weightsKey], line)
+			for len(r.rowLayers) < r.rows.tokens() {
+				r.rowLayers = append(r.rowLayers, layer)
+			}
+			return err
+		}
+		for _, key := range sortedKeys(value) {
+			inner, labelled := layerLabel(key)
+			if !labelled {
+				inner = layer
+			}
+			if err := r.addRows(value[key], inner, line); err != nil {
+				return err
+			}
+		}
 	}
-	line := 0
-	for row := range bytes.Lines(text) {
-		line++
-		if row = bytes.TrimSpace(row); len(row) == 0 {
-			continue
-		}
-		value, err := decode(row, line)
-		if err != nil {
-			return nil, fmt.Errorf("%w (a trace has one JSON object on each line)", err)
-		}
-		object, _ := value.(map[string]any)
-		if object[idsKey] == nil {
-			continue
-		}
-		if err := t.addRow(object[idsKey], object[weightsKey], line); err != nil {
-			return nil, fmt.Errorf("line %d: %w", line, err)
-		}
+	return nil
+}
+
+// splitRows sorts the rows into layers, if each of them names one.
+func (r *recording) splitRows() {
+	if slices.Contains(r.rowLayers, NoLayer) {
+		r.traces[NoLayer] = &r.rows
+		return
 	}
-	if len(t.ids) == 0 {
-		return nil, errors.New("no line is an object with tokens in " + idsKey +
-			": give a trace of such lines, or one flat array with a count for each expert")
+	k := r.rows.topK
+	for token, layer := range r.rowLayers {
+		t := r.traceOf(layer, k)
+		t.ids, t.weights = append(t.ids, r.rows.ids[token*k:][:k]...), append(t.weights, r.rows.weights[token*k:][:k]...)
+		t.highest, t.highestLine = r.rows.highest, r.rows.highestLine
 	}
-	return t, nil
 }
 
 // tokenLists returns the tokens of a row's value, which is one token's list or a list of them.
 func tokenLists(key string, value any) ([][]any, error) {
+	value, err := nested(value)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", key, err)
+	}
 	outer, ok := value.([]any)
 	if !ok {
 		return nil, fmt.Errorf("%s is %s but must be a list", key, show(value))
 	}
 	var tokens [][]any
 	for i, item := range outer {
-		inner, nested := item.([]any)
-		if !nested && i == 0 {
+		inner, isList := item.([]any)
+		if !isList && i == 0 {
 			return [][]any{outer}, nil
 		}
-		if !nested {
+		if !isList {
 			return nil, fmt.Errorf("%s has %s among the lists of its tokens", key, show(item))
 		}
 		tokens = append(tokens, inner)
@@ -124,25 +146,60 @@ func (t *trace) addToken(ids, weights []any, line int) error {
 	return nil
 }
 
-func (t *trace) check(experts, topK int) error {
-	if topK != t.topK {
-		return fmt.Errorf("its top-k is %d but %d was asked for: leave top-k out, or use another trace", t.topK, topK)
+// checkIDs refuses an id that is not below experts, and ends its message with remedy.
+func (t *trace) checkIDs(experts int, remedy string) error {
+	if int(t.highest) < experts {
+		return nil
 	}
-	if int(t.highest) >= experts {
-		return fmt.Errorf("line %d: expert %d is outside 0..%d: ask for at least %d experts",
-			t.highestLine, t.highest, experts-1, t.highest+1)
+	err := fmt.Errorf("expert %d is outside 0..%d: %s", t.highest, experts-1, remedy)
+	if t.highestLine > 0 {
+		return fmt.Errorf("line %d: %w", t.highestLine, err)
 	}
-	return nil
+	return err
+}
+
+// commonest returns the row that most tokens have, and their number. That is exact only if they are over half.
+func (t *trace) commonest() (row []int32, tokens int) {
+	lead := 0 // Boyer and Moore's majority vote
+	for other := range slices.Chunk(t.ids, t.topK) {
+		switch {
+		case lead == 0:
+			row, lead = other, 1
+		case slices.Equal(row, other):
+			lead++
+		default:
+			lead--
+		}
+	}
+	for other := range slices.Chunk(t.ids, t.topK) {
+		if slices.Equal(row, other) {
+			tokens++
+		}
+	}
+	return row, tokens
+}
+
+// counts returns the rows that each expert receives. A token that names one twice is delivered once.
+func (t *trace) counts(experts int) []float64 {
+	counts := make([]float64, experts)
+	for row := range slices.Chunk(t.ids, t.topK) {
+		for slot, id := range row {
+			if id >= 0 && !slices.Contains(row[:slot], id) {
+				counts[id]++
+			}
+		}
+	}
+	return counts
 }
 
 // play fills ids, and overwrites those weights that the trace has.
 func (t *trace) play(ids []int32, weights []float32, key Key) {
-	start := key.random(forIDs).IntN(len(t.ids)/t.topK) * t.topK
+	start := key.random(forIDs).IntN(t.tokens()) * t.topK
 	for i := range ids {
 		from := (start + i) % len(t.ids)
 		ids[i] = t.ids[from]
-		if weight := t.weights[from]; !math.IsNaN(float64(weight)) {
-			weights[i] = weight
+		if t.weights != nil && !math.IsNaN(float64(t.weights[from])) {
+			weights[i] = t.weights[from]
 		}
 	}
 }

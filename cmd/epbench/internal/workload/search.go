@@ -1,0 +1,175 @@
+package workload
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// place is where a search has got to within one of a file's values.
+type place struct {
+	keys  string // that lead here, with slashes, less those that number layers
+	layer int
+	line  int
+	// SGLang numbers replicas apart in some records, and gives the expert of each: [layers, replicas].
+	logical any
+	usage   map[string]any // the nearest object that counts a response's tokens
+}
+
+var countsKeys = regexp.MustCompile(`(?i)count|load|usage|freq|hotness|histogram|distribution|tokens_per_expert|^weight$`)
+
+// addValue searches one of a file's values for routed experts and for counts.
+func (r *recording) addValue(value any, line int) error {
+	if list, ok := value.([]any); !isArray(value) && (!ok || slices.ContainsFunc(list, isObject)) {
+		return r.search(value, place{layer: NoLayer, line: line})
+	}
+	if r.bareLists++; r.bareLists > 1 {
+		return errors.New(`lists that follow one another could be layers' counts or tokens' ids: put counts in one list of lists, or write {"topk_ids": [...]} on each line`)
+	}
+	a, err := toArray(value)
+	if err != nil {
+		return err
+	}
+	if len(a.shape) == 3 {
+		return r.addUnnamed(a, line)
+	}
+	return r.set("").addArray(a, NoLayer)
+}
+
+// addUnnamed takes an array that could be ids, [tokens, layers, top-k], or counts, [steps, layers, experts].
+// A token's ids differ from each other, and a step's layers count the same number of slots.
+func (r *recording) addUnnamed(a array, line int) error {
+	distinct, balanced := a.width() <= maxTopK && distinctIDs(a), true
+	for step := range slices.Chunk(a.values, max(a.shape[1]*a.width(), 1)) {
+		total := 0.0
+		for layer := range slices.Chunk(step, a.width()) {
+			if sum := sum(layer); sum != 0 {
+				balanced, total = balanced && (total == 0 || sum == total), sum
+			}
+		}
+	}
+	switch {
+	case distinct && balanced:
+		return fmt.Errorf(`an array of the shape %v could be ids or counts: save it under the name %q or %q`, a.shape, routedKey, logicalKey)
+	case distinct:
+		r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as ids, [tokens, layers, top-k]", a.shape))
+		return r.addRouted(a, NoLayer, line)
+	}
+	r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as counts, [steps, layers, experts]", a.shape))
+	return r.set("").addArray(a, NoLayer)
+}
+
+func isObject(value any) bool {
+	_, ok := value.(map[string]any)
+	return ok
+}
+
+func (r *recording) search(value any, at place) error {
+	switch value := value.(type) {
+	case map[string]any:
+		return r.searchObject(value, at)
+	case []any:
+		for i, item := range value {
+			if path.Base(at.keys) == "layers" {
+				at.layer = i
+			}
+			if err := r.search(item, at); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (r *recording) searchObject(object map[string]any, at place) error {
+	if err := r.noteShape(object); err != nil {
+		return err
+	}
+	at = at.within(object)
+	if r.addCountRecord(object, at) {
+		return nil
+	}
+	for _, key := range []string{promptRoutedKey, routedKey} {
+		if value, present := object[key]; present {
+			if err := r.addRoutedField(value, at); err != nil {
+				return fmt.Errorf("%s: %w", path.Join(at.keys, key), err)
+			}
+		}
+	}
+	for _, key := range sortedKeys(object) {
+		inner, value := at, object[key]
+		layer, labelled := layerLabel(key)
+		if labelled {
+			inner.layer = layer
+		} else {
+			inner.keys = path.Join(at.keys, key)
+		}
+		list, _ := value.([]any)
+		switch {
+		case key == promptRoutedKey || key == routedKey:
+		case labelled && at.layer != NoLayer && isArray(value):
+			r.set(at.keys).fail(fmt.Errorf("%s is a number within a number, so which is the layer cannot be told: give counts by layer alone", key), at)
+		case isArray(value) && (labelled || r.holdsCounts(inner) || key == "layers" && len(list) > 0 && isArray(list[0])):
+			r.set(inner.keys).addValue(value, inner)
+		default:
+			if err := r.search(value, inner); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// within returns the place with what an object says of all that it holds.
+func (at place) within(object map[string]any) place {
+	at.layer = layerOf(object, at.layer)
+	for key, value := range object {
+		if strings.HasSuffix(key, "physical_to_logical_map") {
+			at.logical = value
+		}
+	}
+	if usage, ok := object["usage"].(map[string]any); ok {
+		at.usage = usage
+	} else if object["prompt_tokens"] != nil {
+		at.usage = object
+	}
+	return at
+}
+
+func (r *recording) holdsCounts(at place) bool {
+	return at.keys == r.part || countsKeys.MatchString(path.Base(at.keys))
+}
+
+// addCountRecord takes an object that is one expert's count, or a count for each of some experts, and reports whether it is.
+func (r *recording) addCountRecord(object map[string]any, at place) bool {
+	first := func(keys []string) any {
+		for _, key := range keys {
+			if value, ok := object[key].(json.Number); ok {
+				return value
+			}
+		}
+		return nil
+	}
+	if expert, count := first(expertColumns), first(countColumns); expert != nil && count != nil {
+		object = map[string]any{fmt.Sprint(expert): count}
+	} else if at.keys != "" && at.layer == NoLayer && !r.holdsCounts(at) {
+		return false
+	}
+	counts := map[int]float64{}
+	for key, value := range object {
+		expert, labelled := numberIn(expertLabels, key)
+		count, isNumber := number(value)
+		if !labelled || !isNumber {
+			return false
+		}
+		counts[expert] += count
+	}
+	for _, expert := range sortedKeys(counts) {
+		r.set(at.keys).fail(r.set(at.keys).add(at.layer, expert, counts[expert]), at)
+	}
+	return len(counts) > 0
+}
