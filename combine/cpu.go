@@ -22,6 +22,7 @@ type onCPU struct {
 		step                *exchange.Step
 		spareOwn            bool // of the outputs to copy
 		source, firstRecord int  // of the rows to return
+		firstToken          int  // of those to sum
 		stream              bool
 		runs                []wire.Run
 	}

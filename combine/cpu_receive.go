@@ -21,8 +21,8 @@ func (o *onCPU) Receive(ctx context.Context, s *exchange.Step) (*exchange.Report
 	for rank := range s.Sources {
 		s.Sources[rank].Usable = s.Sources[rank].Usable && g.Peers[rank].Active
 	}
-	if o.job.step = s; sums(&s.Call) {
-		o.cpu.Split(o.sumRange, s.Tokens, (1+l.TopK)*l.Returned.Stride)
+	if sums(&s.Call) {
+		o.sumAll(s)
 	}
 	// Summing again after a revoked lease would add an addend twice, if it is Y itself.
 	if !sums(&s.Call) || g.CheckLeases(s) {
@@ -43,9 +43,25 @@ func (o *onCPU) slots(s *exchange.Step) []wire.Slot {
 	return wire.Slice[wire.Slot](s.Slots(device.Memory{Host: o.private}).Host, 0, s.Tokens*o.TopK)
 }
 
+// sumAll keeps the next chunk's rows moving meanwhile, if there may be one.
+func (o *onCPU) sumAll(s *exchange.Step) {
+	l, piece := s.Layout, s.Tokens
+	if o.group.Sends() && l.Variant.Along != wire.Step {
+		piece = exchange.PieceRows(o.cpu.Threads(), l.Output.Stride)
+	}
+	o.job.step = s
+	for first := 0; first < s.Tokens; first += piece {
+		if first > 0 {
+			o.group.Progress()
+		}
+		o.job.firstToken = first
+		o.cpu.Split(o.sumRange, min(piece, s.Tokens-first), (1+l.TopK)*l.Returned.Stride)
+	}
+}
+
 func (o *onCPU) sumTokens(worker, from, to int) {
 	slots, own := o.slots(o.job.step), &o.workers[worker]
-	for token := from; token < to; token++ {
+	for token := o.job.firstToken + from; token < o.job.firstToken+to; token++ {
 		o.sum(own, token, slots[token*o.TopK:][:o.TopK])
 	}
 	own.forget(o.TopK)

@@ -5,9 +5,6 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// chunkBytes of rows are made before they are handed to the channels, which send them meanwhile.
-const chunkBytes = 256 << 10
-
 func (o *onCPU) Send(s *exchange.Step) error {
 	g, l, word := o.group, s.Layout, wire.Combine+s.Area
 	inOut := l.Direct() && l.Variant.Along == wire.Step // the returned rows are Out
@@ -54,7 +51,7 @@ func quantizesOwnLate(s *exchange.Step) bool { return s.OutputsStay && quantizes
 // sendRuns quantises a peer's rows, and gives them to the channels while they are still in the cache.
 func (o *onCPU) sendRuns(s *exchange.Step, p *exchange.Session) {
 	runs, spans, packed := o.runsOf(p, s.Area), o.group.Spans(), 0
-	for enough := o.cpu.Threads() * chunkBytes / o.Returned.Stride; len(runs) > 0; {
+	for enough := exchange.PieceRows(o.cpu.Threads(), o.Returned.Stride); len(runs) > 0; {
 		count, rows := 0, 0
 		for ; count < len(runs) && rows <= enough; count++ {
 			rows += int(runs[count].Rows)
@@ -88,9 +85,9 @@ func (o *onCPU) sendInPlace(s *exchange.Step, p *exchange.Session) {
 func (o *onCPU) returnTo(s *exchange.Step, p *exchange.Session) (sent int) {
 	l, records := s.Layout, s.Sources[p.Rank].Records
 	if p.Sent() {
-		for chunk := max(1, o.cpu.Threads()*chunkBytes/l.Returned.Stride); sent+chunk < records; sent += chunk {
-			o.makeReturns(s, p.Rank, sent, sent+chunk)
-			o.records(o.group.Spans(), p, s.Area, sent, sent+chunk)
+		for piece := exchange.PieceRows(o.cpu.Threads(), l.Returned.Stride); sent+piece < records; sent += piece {
+			o.makeReturns(s, p.Rank, sent, sent+piece)
+			o.records(o.group.Spans(), p, s.Area, sent, sent+piece)
 			p.Push(wire.Combine + s.Area)
 		}
 	}

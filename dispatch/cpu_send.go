@@ -10,9 +10,6 @@ import (
 	"github.com/epmesh/epmesh/internal/wire"
 )
 
-// chunkBytes of rows are packed before they are handed to the channels, which send them meanwhile.
-const chunkBytes = 256 << 10
-
 func (o *onCPU) Send(s *exchange.Step) error {
 	slots := wire.Slice[wire.Slot](s.Slots(device.Memory{Host: o.private}).Host, 0, s.Tokens*o.TopK)
 	if err := o.route(s, slots); err != nil {
@@ -30,7 +27,7 @@ func (o *onCPU) packAndSignal(s *exchange.Step, withRows bool) {
 	o.job.step = s
 	for from, to := 0, 0; withRows && from < s.Tokens; from = to {
 		if to = s.Tokens; g.Sends() {
-			to = min(to, from+max(1, o.cpu.Threads()*chunkBytes/s.Layout.Dispatched.Stride))
+			to = min(to, from+exchange.PieceRows(o.cpu.Threads(), s.Layout.Dispatched.Stride))
 		}
 		o.job.firstToken = from
 		o.cpu.Split(o.packRange, to-from, s.Layout.Output.Stride+s.Layout.Dispatched.Stride)
