@@ -193,8 +193,3 @@ func (c Combine) partials(slots []Slot, hidden int) (partials []Slot) {
 func CombineExact(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
 	Combine{Element: element}.Sum(dst, slots, addend)
 }
-
-// CombineLocal is the Sum of a Combine that is local and not FP8.
-func CombineLocal(dst []uint16, slots []Slot, addend []uint16, element dtype.Type) {
-	Combine{Element: element, Local: true}.Sum(dst, slots, addend)
-}

@@ -23,10 +23,10 @@ func TestTheAddendComesLastAndBeforeTheFinalRounding(t *testing.T) {
 		slots := []Slot{{one, big, 0}, {nil, float32(math.NaN()), 0}, {one, 1, 0}}
 		CombineExact(dst, slots, one, element)
 		assert.Equal(t, rowOf(element, big+2), dst)
-		CombineLocal(dst, slots, one, element)
+		Combine{Element: element, Local: true}.Sum(dst, slots, one)
 		assert.Equal(t, rowOf(element, big), dst, "one rank's row is rounded first")
 		slots[2].Rank = 1
-		CombineLocal(dst, slots, one, element)
+		Combine{Element: element, Local: true}.Sum(dst, slots, one)
 		assert.Equal(t, rowOf(element, big+2), dst)
 
 		CombineExact(dst, []Slot{{one, 0x1p30, 0}, {one, -0x1p30, 0}}, one, element)
@@ -45,7 +45,7 @@ func TestTheFP8CombineQuantisesOutputsAndNotTheAddend(t *testing.T) {
 
 func TestLocalCombineAddsInRankOrder(t *testing.T) {
 	one, dst := rowOf(dtype.BF16, 1), make([]uint16, 1)
-	CombineLocal(dst, []Slot{{one, 1, 2}, {one, 0x1p30, 0}, {one, -0x1p30, 1}}, nil, dtype.BF16)
+	Combine{Element: dtype.BF16, Local: true}.Sum(dst, []Slot{{one, 1, 2}, {one, 0x1p30, 0}, {one, -0x1p30, 1}}, nil)
 	assert.Equal(t, one, dst)
 }
 
