@@ -11,8 +11,7 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
-// sender cuts spans into messages, and deals them to the channels in turn. Each transfer starts on the
-// first channel, whose worker the caller drives, so a small one wakes no other thread.
+// sender cuts spans into messages, and deals them to the channels.
 type sender struct {
 	link      *peerLink
 	inbox     descriptor
@@ -28,9 +27,8 @@ type putRoute struct{ inbox, tail C.epm_target }
 
 // transfer is the messages that lead up to one signal.
 type transfer struct {
-	open     message // not yet full
-	messages int
-	bytes    int
+	open    message // not yet full
+	stripes stripes
 
 	// For puts: the signal goes out when the last channel's have landed.
 	signal   int
@@ -50,7 +48,7 @@ func (l *peerLink) OpenSender(packed []byte) (link.Sender, error) {
 		}
 	}
 	for i := range o.transfers {
-		o.transfers[i].signal = i
+		o.transfers[i].signal, o.transfers[i].stripes.dealt = i, make([]int, len(l.channels))
 	}
 	for i := 0; l.path.puts && i < len(l.channels); i++ {
 		var route putRoute
@@ -80,19 +78,24 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 	r, t := source.(*region), &o.transfers[signal]
 	m, maxSpans := &t.open, o.link.channels[0].worker.maxSpans
 	base := uintptr(unsafe.Pointer(unsafe.SliceData(r.bytes)))
-	if o.link.path.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
-		o.deal(t)
-	}
+	undealt := m.bytes
 	for _, s := range spans {
 		if s.From < 0 || s.To < 0 || s.From+s.Bytes > len(r.bytes) || s.To+s.Bytes > o.size {
 			o.link.report(fmt.Errorf("%d bytes at %d do not fit its inbox of %d", s.Bytes, s.To, o.size))
 			return
 		}
+		undealt += s.Bytes
+	}
+	t.stripes.expect(undealt)
+	if o.link.path.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
+		o.deal(t)
+	}
+	for _, s := range spans {
 		for s.Bytes > 0 {
-			if m.bytes == messageBytes || int(m.c.head.spans) == maxSpans {
+			if m.bytes >= t.stripes.room() || int(m.c.head.spans) == maxSpans {
 				o.deal(t)
 			}
-			n, i := min(s.Bytes, messageBytes-m.bytes), m.c.head.spans
+			n, i := min(s.Bytes, t.stripes.room()-m.bytes), m.c.head.spans
 			if s.To < o.inbox.Size { // a put goes to one region
 				n = min(n, o.inbox.Size-s.To)
 			}
@@ -113,7 +116,7 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 
 // deal queues the open message on the transfer's next channel.
 func (o *sender) deal(t *transfer) {
-	m, i := &t.open, t.messages%len(o.link.channels)
+	m, i := &t.open, t.stripes.deal(t.open.bytes)
 	m.c.kind = C.EPM_SEND
 	if o.link.path.puts {
 		o.aim(m, C.EPM_PUT, i)
@@ -121,7 +124,6 @@ func (o *sender) deal(t *transfer) {
 	m.c.head.gate, m.c.head.token, m.c.head.signal = C.uint32_t(o.inbox.Gate), C.uint64_t(o.inbox.Token), C.uint16_t(t.signal)
 	m.sender = o
 	o.link.channels[i].enqueue(m)
-	t.messages, t.bytes = t.messages+1, t.bytes+m.bytes
 	m.c.head.spans, m.c.head.value, m.bytes, m.gpu = 0, 0, 0, nil
 }
 
@@ -135,13 +137,13 @@ func (o *sender) aim(m *message, kind C.epm_kind, channel int) {
 // Puts are flushed on every channel that had some. On a NIC that shows only that the peer's NIC has them, so each of
 // those channels then reads from the inbox. The signal is put when the last channel is done.
 func (o *sender) finish(t *transfer, value uint64) {
-	path, bytes := &o.link.path, t.bytes+t.open.bytes
+	path, bytes := &o.link.path, t.stripes.bytes+t.open.bytes
 	if !path.puts {
 		t.open.c.head.value, t.open.c.head.total = C.uint64_t(value), C.uint64_t(bytes)
 	}
 	o.deal(t)
-	used := o.link.channels[:min(t.messages, len(o.link.channels))]
-	t.messages, t.bytes = 0, 0
+	used := o.link.channels[:t.stripes.used]
+	t.stripes.reset()
 	if !path.puts {
 		return
 	}
