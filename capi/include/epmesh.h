@@ -229,7 +229,9 @@ typedef struct epmesh_mesh_config {
 
   int64_t transport;
   int64_t workers, channels;  // UCX workers, and endpoints of each to each peer: 1 by default
-  const char *net_devices;    // as UCX_NET_DEVICES, which is the default: "lo", "eth0", "mlx5_0:1"
+  // As UCX_NET_DEVICES, which is the default: "lo", "eth0", "mlx5_0:1". The channels spread over several that
+  // are named here: "eth0,eth1".
+  const char *net_devices;
 
   const char *secret;  // that a peer must know; needless if only the job can read the store
   int64_t timeout_ns;  // for a peer that is not itself waiting for another: 30 s by default

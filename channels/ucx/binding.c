@@ -267,13 +267,14 @@ static ucs_status_t map(ucp_context_h context, const ucp_mem_map_params_t *param
   return status;
 }
 
-ucs_status_t epm_register_gpu(ucp_context_h context, uint64_t address, size_t size, epm_region *region) {
+ucs_status_t epm_register(ucp_context_h context, uint64_t address, size_t size, ucs_memory_type_t type,
+                          epm_region *region) {
   const ucp_mem_map_params_t params = {
       .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                     UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
       .address = (void *)address,
       .length = size,
-      .memory_type = UCS_MEMORY_TYPE_CUDA,
+      .memory_type = type,
   };
   return map(context, &params, region);
 }

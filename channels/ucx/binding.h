@@ -128,7 +128,8 @@ ucs_status_t epm_post(epm_channel *channel);
 ucs_status_t epm_check(epm_channel *channel);
 
 // These two also pack the region's key, which the caller releases.
-ucs_status_t epm_register_gpu(ucp_context_h context, uint64_t address, size_t size, epm_region *region);
+ucs_status_t epm_register(ucp_context_h context, uint64_t address, size_t size, ucs_memory_type_t type,
+                          epm_region *region);
 ucs_status_t epm_alloc(ucp_context_h context, size_t size, epm_region *region);
 
 // These return text that the caller frees.

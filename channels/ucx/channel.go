@@ -18,6 +18,7 @@ type channel struct {
 	link   *peerLink
 	worker *worker
 	index  int // in the link
+	rails  railPair
 	sent   atomic.Uint64
 	held   atomic.Bool // sends nothing for now; for tests
 

@@ -4,7 +4,9 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -53,18 +55,31 @@ func (d *driver) Listen() (net.Listener, []string, error) {
 	return merge(listeners), addresses, nil
 }
 
-// Reachable prefers loopback, and never leaves it if this rank is confined to it.
+// Reachable prefers loopback, and never leaves it if this rank is confined to it. Of the other addresses, those on
+// its own subnets come first, since a call to a network that it is not on may go unanswered.
 func (d *driver) Reachable(addresses []string) []string {
-	var outer []string
+	var near, far []string
 	for _, address := range addresses {
 		if local, ok := strings.CutPrefix(address, d.host.loopbackPrefix()); ok {
 			return []string{local}
 		}
-		if n := d.local.network; !strings.Contains(address, "@") && (n.everywhere || len(n.addresses) > 0) {
-			outer = append(outer, address)
+		switch n := d.local.network; {
+		case strings.Contains(address, "@") || !n.everywhere && len(n.addresses) == 0:
+		case n.hasNeighbour(address):
+			near = append(near, address)
+		default:
+			far = append(far, address)
 		}
 	}
-	return outer
+	return append(near, far...)
+}
+
+// hasNeighbour reports whether an address with a port is another host's on one of the devices' subnets.
+func (n network) hasNeighbour(address string) bool {
+	theirs, _ := netip.ParseAddrPort(address) // no subnet contains one that cannot be read
+	return slices.ContainsFunc(n.devices, func(d netDevice) bool {
+		return slices.ContainsFunc(d.subnets, func(ours netip.Prefix) bool { return ours.Contains(theirs.Addr()) && ours.Addr() != theirs.Addr() })
+	})
 }
 
 func (d *driver) Dial(ctx context.Context, address string) (net.Conn, error) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -17,8 +18,9 @@ const loopback = "lo"
 type netDevice struct {
 	name      string
 	rdma      bool
-	unusable  string   // why, or empty
-	addresses []net.IP // at which other hosts may reach it; for an RDMA port, those of its interfaces
+	unusable  string         // why, or empty
+	addresses []net.IP       // at which other hosts may reach it; for an RDMA port, those of its interfaces
+	subnets   []netip.Prefix // the same, each with the length of its subnet
 }
 
 // localInterfaces lists the interfaces of this network namespace, which sysfs may not show.
@@ -36,11 +38,14 @@ func localInterfaces() ([]netDevice, error) {
 			if network, ok := address.(*net.IPNet); ok && i.Name != loopback &&
 				(network.IP.IsGlobalUnicast() || network.IP.To4().IsLinkLocalUnicast()) {
 				device.addresses = append(device.addresses, network.IP)
+				if subnet, err := netip.ParsePrefix(network.String()); err == nil {
+					device.subnets = append(device.subnets, subnet)
+				}
 			}
 		}
 		switch {
 		case i.Flags&net.FlagUp == 0:
-			device.unusable, device.addresses = "down", nil
+			device.unusable, device.addresses, device.subnets = "down", nil, nil
 		case len(device.addresses) == 0 && i.Name != loopback:
 			device.unusable = "no address"
 		}
@@ -59,7 +64,7 @@ func withRDMAPorts(interfaces []netDevice, tree sysfs.Tree) []netDevice {
 		}
 		for _, i := range interfaces {
 			if slices.Contains(own, i.name) {
-				device.addresses = append(device.addresses, i.addresses...)
+				device.addresses, device.subnets = append(device.addresses, i.addresses...), append(device.subnets, i.subnets...)
 			}
 		}
 		devices = append(devices, device)

@@ -21,18 +21,19 @@ import (
 
 var errClosed = errors.New("the transport is closed")
 
-// driver is one UCP context with its workers.
+// driver is the rails, and the workers that each drive them all.
 type driver struct {
 	config        Transport
 	host          host
-	context       C.ucp_context_h
+	rails         []*rail // the first allocates memory
 	workers       []*worker
-	workerAddress []byte
+	address       workerAddress
+	workerAddress []byte    // the same, encoded
 	mappers       []*mapper // one for each kind of shared memory
 	orphans       orphans
 	local         *local
 
-	nics           []nic
+	nics           []nic        // of all rails
 	registered     atomic.Int64 // the bytes from Alloc
 	lockedByOthers int          // before the driver opened
 	unready        error        // why it has no workers
@@ -43,7 +44,7 @@ type driver struct {
 
 	life    sync.RWMutex // read while connecting
 	closed  bool
-	holders atomic.Int64 // of the context: the driver until it closes, and each region from Alloc
+	holders atomic.Int64 // of the contexts: the driver until it closes, and each region from Alloc
 
 	gateMu    sync.Mutex
 	gates     []C.epm_gate // in C memory
@@ -53,27 +54,36 @@ type driver struct {
 
 // workerAddress is what a peer needs in order to connect.
 type workerAddress struct {
+	Rank     int
 	Host     host
 	Process  process
-	Workers  [][]byte
+	Rails    []railAddress
 	Loopback []byte `json:",omitempty"`
 }
 
-func openDriver(config Transport, options link.Options) (*driver, error) {
+type railAddress struct {
+	railFacts
+	Workers [][]byte
+}
+
+// decodeAddress reads the address of a peer that must have so many workers.
+func decodeAddress(packed []byte, workers int) (a workerAddress, ok bool) {
+	err := json.Unmarshal(packed, &a)
+	return a, err == nil && len(a.Rails) > 0 && !slices.ContainsFunc(a.Rails, func(r railAddress) bool { return len(r.Workers) != workers })
+}
+
+func openDriver(config Transport, here *local, options link.Options) (*driver, error) {
 	watchSockets(options.Logger)
 	logger.Store(options.Logger)
 	defer ourCalls()()
-	d := &driver{config: config, host: thisHost(), lockedByOthers: limits.ReadLocked().Used}
-	if err := d.startContext(options.Logger); err != nil {
-		return nil, fmt.Errorf("transport %v cannot be had: %w", config.Way, err)
-	}
-	have := resources(d.context)
-	d.sleepsUnbound = allWake(have)
+	d := &driver{config: config, host: thisHost(), local: here, lockedByOthers: limits.ReadLocked().Used, sleepsUnbound: true}
 	d.holders.Store(1)
 	d.gates = unsafe.Slice((*C.epm_gate)(C.calloc(C.EPM_GATES, C.sizeof_epm_gate)), C.EPM_GATES)
-	if err := d.checkWay(have); err != nil {
-		d.Close()
-		return nil, err
+	for _, devices := range here.rails {
+		if err := d.openRail(devices); err != nil {
+			d.Close()
+			return nil, err
+		}
 	}
 
 	// Even opening a worker would spin without locked memory. The driver opens with none, to tell its peers why.
@@ -81,14 +91,21 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		return d, nil
 	}
 
-	ours := workerAddress{Host: d.host, Process: thisProcess()}
+	ours := workerAddress{Rank: options.Rank, Host: d.host, Process: thisProcess()}
+	var contexts []C.ucp_context_h
+	for _, r := range d.rails {
+		contexts, ours.Rails = append(contexts, r.context), append(ours.Rails, railAddress{railFacts: r.railFacts})
+	}
 	for i := range config.Workers {
-		w, address, err := openWorker(d, d.context, i == 0)
+		w, addresses, err := openWorker(d, contexts, i == 0)
 		if err != nil {
 			d.Close()
 			return nil, fmt.Errorf("opening worker %d: %w", i, err)
 		}
-		d.workers, ours.Workers = append(d.workers, w), append(ours.Workers, address)
+		d.workers = append(d.workers, w)
+		for rail, address := range addresses {
+			ours.Rails[rail].Workers = append(ours.Rails[rail].Workers, address)
+		}
 	}
 	var err error
 	if ours.Loopback, err = d.openLoopback(); err != nil {
@@ -99,18 +116,19 @@ func openDriver(config Transport, options link.Options) (*driver, error) {
 		d.Close()
 		return nil, fmt.Errorf("opening shared memory: %w", err)
 	}
+	d.address = ours
 	d.workerAddress, _ = json.Marshal(ours) // it always encodes
 	return d, nil
 }
 
-// checkWay refuses a named way that none of the context's transports gives.
-func (d *driver) checkWay(have []string) error {
-	needed := map[Way][]string{SHM: sharedLanes, TCP: {"tcp/"}, RMA: slices.Concat(sharedLanes, rdmaLanes)}[d.config.Way]
+// checkWay refuses a named way that none of a context's transports gives.
+func (t Transport) checkWay(have []string) error {
+	needed := map[Way][]string{SHM: sharedLanes, TCP: {"tcp/"}, RMA: slices.Concat(sharedLanes, rdmaLanes)}[t.Way]
 	if needed == nil || anyHasPrefix(have, needed) {
 		return nil
 	}
 	return fmt.Errorf("transport %v cannot be had: UCX has only %s (UCX_TLS is %q, the devices are %q)",
-		d.config.Way, strings.Join(have, ", "), os.Getenv("UCX_TLS"), d.config.devices())
+		t.Way, strings.Join(have, ", "), os.Getenv("UCX_TLS"), t.devices())
 }
 
 func (d *driver) Settings() []link.Setting {
@@ -148,11 +166,13 @@ func (d *driver) Close() {
 	}
 	d.orphans.sweep()
 	C.free(unsafe.Pointer(&d.gates[0]))
-	d.releaseContext()
+	d.releaseContexts()
 }
 
-func (d *driver) releaseContext() {
+func (d *driver) releaseContexts() {
 	if d.holders.Add(-1) == 0 {
-		closeContext(d.context)
+		for _, r := range d.rails {
+			closeContext(r.context)
+		}
 	}
 }

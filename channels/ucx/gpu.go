@@ -30,7 +30,7 @@ func (l *peerLink) CheckGPU() error {
 		return errors.New("only native puts can read GPU memory")
 	case !versionAtLeast(1, 19):
 		return fmt.Errorf("sending from GPU memory needs UCX 1.19 or later, and this is %s", version())
-	case C.epm_has_cuda(l.driver.context) == 0:
+	case C.epm_has_cuda(l.driver.rails[0].context) == 0:
 		return errors.New("UCX has no CUDA support, or UCX_TLS leaves out cuda_copy")
 	case threshold != "" && threshold != "auto" && threshold != "0":
 		return fmt.Errorf("UCX_ZCOPY_THRESH is %s, below which puts from GPU memory may be emulated: unset it", threshold)
@@ -47,7 +47,7 @@ func (l *peerLink) RegisterGPU(gpu link.GPU, address uintptr, bytes int) (link.R
 	defer ourCalls()()
 	r := &region{driver: d, shared: descriptor{Size: bytes}, gpu: gpu}
 	var made C.epm_region
-	err := loggedError(C.epm_register_gpu(d.context, C.uint64_t(address), C.size_t(bytes), &made))
+	err := loggedError(C.epm_register(d.rails[0].context, C.uint64_t(address), C.size_t(bytes), r.memoryType(), &made))
 	if err == nil {
 		err = r.adopt(made)
 	}
@@ -70,7 +70,7 @@ func (r *region) closeGPU() {
 		w.mu.Unlock()
 	}
 	defer r.gpu.Leave(r.gpu.Enter())
-	C.ucp_mem_unmap(r.driver.context, r.handle)
+	r.unmap()
 }
 
 // lock takes the worker. While it has GPU memory to send from, UCX wants a context on whichever thread

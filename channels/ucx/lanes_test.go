@@ -84,7 +84,7 @@ func TestAKeyShowsWhichNICsHaveRegisteredItsMemory(t *testing.T) {
 	assert.ErrorContains(t, checkRegistered(nil, nics), "mlx5_0:1 has not registered")
 
 	// A real key: that of memory which UCX has allocated is good for no domain beyond those of its context.
-	key := newRoute(t, Transport{Way: RMA}).target.(*region).shared.Key
+	key := newRoute(t, Transport{Way: RMA}).target.(*region).shared.Keys[0]
 	assert.Error(t, checkRegistered(key, []nic{{"absent", 20}}))
 }
 

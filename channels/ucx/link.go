@@ -5,7 +5,6 @@ import "C"
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"sync"
 	"sync/atomic"
@@ -16,13 +15,14 @@ import (
 	"github.com/epmesh/epmesh/internal/mesh/link"
 )
 
-// peerLink is the channels to one peer. Neighbours in the list are on different workers.
+// peerLink is the channels to one peer. Neighbours in the list are on different workers, and on different rails.
 type peerLink struct {
 	driver   *driver
 	channels []*channel
 	workers  []*worker // that they are on
 	path     path
-	local    bool // the peer has our System V segments
+	pairs    string // describes the rails that they take, if either rank has several
+	local    bool   // the peer has our System V segments
 	maps     atomic.Bool
 
 	firstWorker []byte // the peer's address
@@ -42,28 +42,32 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 	refuse := func(why any) error {
 		return mesh.Explain(mesh.ErrMismatch, "transport %v cannot be had to rank %d: %v", way, rank, why)
 	}
-	var theirs workerAddress
-	if json.Unmarshal(packed, &theirs) != nil || len(theirs.Workers) != len(d.workers) {
+	theirs, ok := decodeAddress(packed, len(d.workers))
+	if !ok {
 		return nil, refuse("its address cannot be read")
 	}
 	if way == SHM && !d.host.sharesMemory(theirs.Host) {
 		return nil, refuse("it is on another host")
 	}
 
-	l := &peerLink{driver: d, broken: broken, firstWorker: theirs.Workers[0], local: d.host.sharesMemory(theirs.Host)}
+	l := &peerLink{driver: d, broken: broken, firstWorker: theirs.Rails[0].Workers[0], local: d.host.sharesMemory(theirs.Host)}
 	if l.local {
 		d.orphans.watch(theirs.Process)
 	}
 	l.maps.Store(way == SHM || way == Auto && d.host == theirs.Host)
 	d.local.mapped.CompareAndSwap(false, l.Maps())
-	addresses := theirs.Workers
+	count, pairs := d.config.Channels*len(d.workers), pairRails(&d.address, &theirs)
+	pairs = pairs[:min(len(pairs), count)]
 	if l.workers = d.workers; l.Maps() && d.loopback != nil && theirs.Loopback != nil {
-		l.workers, addresses = []*worker{d.loopback}, [][]byte{theirs.Loopback}
+		l.workers, pairs, theirs.Rails = []*worker{d.loopback}, []railPair{{}}, []railAddress{{Workers: [][]byte{theirs.Loopback}}}
+	} else {
+		l.pairs = describePairs(pairs, &d.address, &theirs)
 	}
-	for i := range d.config.Channels * len(d.workers) {
-		if err := l.addChannel(l.workers[i%len(l.workers)], addresses[i%len(l.workers)]); err != nil {
+	for i := range count {
+		w, pair := i%len(l.workers), pairs[i%len(pairs)]
+		if err := l.addChannel(l.workers[w], pair, theirs.Rails[pair.theirs].Workers[w]); err != nil {
 			l.Close()
-			return nil, refuse(fmt.Sprintf("UCX finds no path on devices %q (%v)", d.config.devices(), err))
+			return nil, refuse(l.withPairs(fmt.Sprintf("UCX finds no path on devices %q (%v)", d.config.devices(), err)))
 		}
 	}
 	if err := l.choosePath(); err != nil {
@@ -82,15 +86,15 @@ func (d *driver) Connect(ctx context.Context, rank int, packed []byte, broken fu
 	return l, nil
 }
 
-func (l *peerLink) addChannel(w *worker, address []byte) error {
+func (l *peerLink) addChannel(w *worker, rails railPair, address []byte) error {
 	if len(address) == 0 {
 		return statusError(C.UCS_ERR_INVALID_ADDR)
 	}
-	ch := &channel{link: l, index: len(l.channels), worker: w, c: (*C.epm_channel)(C.calloc(1, C.sizeof_epm_channel))}
+	ch := &channel{link: l, index: len(l.channels), worker: w, rails: rails, c: (*C.epm_channel)(C.calloc(1, C.sizeof_epm_channel))}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	defer ourCalls()()
-	if err := loggedError(C.epm_open_channel(w.c, unsafe.Pointer(&address[0]), ch.c)); err != nil {
+	if err := loggedError(C.epm_open_channel(w.rails[rails.ours], unsafe.Pointer(&address[0]), ch.c)); err != nil {
 		C.free(unsafe.Pointer(ch.c))
 		return err
 	}
@@ -104,6 +108,7 @@ func (l *peerLink) choosePath() error {
 	if way != RMA && way != Auto {
 		return nil
 	}
+	nic := false
 	for i, ch := range l.channels {
 		p, err := ch.facts().choosePath(way == RMA)
 		if err != nil {
@@ -112,7 +117,9 @@ func (l *peerLink) choosePath() error {
 		if i == 0 || l.path.puts && !p.native {
 			l.path = p
 		}
+		nic = nic || p.nic
 	}
+	l.path.nic = nic // puts on any NIC need the reads
 	return nil
 }
 
@@ -167,6 +174,20 @@ func (l *peerLink) CopyWay() string {
 }
 
 func (l *peerLink) Reason() string {
+	if l.Maps() {
+		return l.wayReason()
+	}
+	return l.withPairs(l.wayReason())
+}
+
+func (l *peerLink) withPairs(text string) string {
+	if l.pairs == "" {
+		return text
+	}
+	return text + "; " + l.pairs
+}
+
+func (l *peerLink) wayReason() string {
 	switch way := l.driver.config.Way; {
 	case way == RMA:
 		return "transport rma was asked for; " + l.path.how

@@ -15,7 +15,7 @@ func (d *driver) checkLocked(more int) error {
 	needs := limits.Transport{Workers: d.config.Workers, RDMAPorts: len(d.nics)}
 	planned := d.lockedByOthers + needs.Locked(int(d.registered.Load())+more)
 	if err := now.Check(max(planned, now.Used+len(d.nics)*more)); err != nil {
-		return fmt.Errorf("RDMA on %s %w, or use transport tcp", d.nics[0].name, err)
+		return fmt.Errorf("RDMA on %s %w, or use transport tcp", d.nicNames(), err)
 	}
 	return nil
 }

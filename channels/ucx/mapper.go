@@ -27,7 +27,7 @@ func (d *driver) openMappers() error {
 	if d.config.Way != SHM && d.config.Way != Auto {
 		return nil
 	}
-	have := resources(d.context)
+	have := resources(d.rails[0].context)
 	for _, lane := range sharedLanes {
 		if !slices.ContainsFunc(have, func(resource string) bool { return strings.HasPrefix(resource, lane) }) {
 			continue
@@ -53,14 +53,15 @@ func (m *mapper) close() {
 
 // mapRegion maps a region of the worker at an address.
 func (m *mapper) mapRegion(address []byte, theirs descriptor) (*mapping, error) {
-	if len(theirs.Key) == 0 {
+	packed := onRail(theirs.Keys, 0)
+	if len(packed) == 0 {
 		return nil, errors.New("it has no key")
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	defer ourCalls()()
 	var key C.ucp_rkey_h
-	if err := statusError(C.epm_unpack_key(&m.worker, unsafe.Pointer(&address[0]), unsafe.Pointer(&theirs.Key[0]), &key)); err != nil {
+	if err := statusError(C.epm_unpack_key(&m.worker, unsafe.Pointer(&address[0]), unsafe.Pointer(&packed[0]), &key)); err != nil {
 		return nil, err
 	}
 	var start unsafe.Pointer

@@ -9,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -20,7 +21,7 @@ import (
 type descriptor struct {
 	Address uint64
 	Size    int
-	Key     []byte
+	Keys    [][]byte // by rail; only the first and those with a NIC have one
 	Gate    uint32
 	Token   uint64
 	Tail    *descriptor `json:",omitempty"` // of an inbox in two regions, which has no gate
@@ -39,11 +40,11 @@ func decodeDescriptor(packed []byte) (d descriptor, err error) {
 }
 
 type region struct {
-	driver *driver
-	bytes  []byte
-	handle C.ucp_mem_h // nil on TCP, where UCX need not know of it
-	shared descriptor
-	gpu    link.GPU // if the bytes are device memory
+	driver  *driver
+	bytes   []byte
+	handles []C.ucp_mem_h // like the keys; none on TCP, where UCX need not know of it
+	shared  descriptor
+	gpu     link.GPU // if the bytes are device memory
 }
 
 func (d *driver) Alloc(bytes int) (link.Region, error) {
@@ -59,7 +60,7 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 	var made C.epm_region
 	err := d.checkLocked(bytes)
 	if err == nil {
-		err = loggedError(C.epm_alloc(d.context, C.size_t(bytes), &made))
+		err = loggedError(C.epm_alloc(d.rails[0].context, C.size_t(bytes), &made))
 	}
 	if err == nil {
 		err = r.adopt(made)
@@ -77,16 +78,57 @@ func (d *driver) Alloc(bytes int) (link.Region, error) {
 	return r, nil
 }
 
-// adopt makes the region what UCX has mapped, or unmaps that if a NIC could not write to it.
+// adopt makes the region what the first rail has mapped, and registers it with the other rails' NICs. If a NIC could
+// not write to it, it is unmapped.
 func (r *region) adopt(made C.epm_region) error {
-	defer C.ucp_rkey_buffer_release(made.key)
-	r.bytes, r.handle = unsafe.Slice((*byte)(made.address), r.shared.Size), made.handle
-	r.shared.Address, r.shared.Key = uint64(uintptr(made.address)), C.GoBytes(made.key, C.int(made.key_size))
-	err := checkRegistered(r.shared.Key, r.driver.nics)
+	rails := r.driver.rails
+	r.bytes, r.shared.Address = unsafe.Slice((*byte)(made.address), r.shared.Size), uint64(uintptr(made.address))
+	r.handles, r.shared.Keys = make([]C.ucp_mem_h, len(rails)), make([][]byte, len(rails))
+	err := r.keep(0, made)
+	for i := 1; i < len(rails) && err == nil; i++ {
+		if len(rails[i].nics) == 0 {
+			continue
+		}
+		err = loggedError(C.epm_register(rails[i].context, C.uint64_t(r.shared.Address), C.size_t(r.shared.Size), r.memoryType(), &made))
+		if err == nil {
+			err = r.keep(i, made)
+		}
+	}
 	if err != nil {
-		C.ucp_mem_unmap(r.driver.context, r.handle)
+		r.unmap()
 	}
 	return err
+}
+
+// keep takes over a rail's registration, and checks it.
+func (r *region) keep(rail int, made C.epm_region) error {
+	defer C.ucp_rkey_buffer_release(made.key)
+	r.handles[rail], r.shared.Keys[rail] = made.handle, C.GoBytes(made.key, C.int(made.key_size))
+	return checkRegistered(r.shared.Keys[rail], r.driver.rails[rail].nics)
+}
+
+func (r *region) memoryType() C.ucs_memory_type_t {
+	if r.gpu != nil {
+		return C.UCS_MEMORY_TYPE_CUDA
+	}
+	return C.UCS_MEMORY_TYPE_HOST
+}
+
+// unmap ends with the first rail, which frees the memory if it allocated it.
+func (r *region) unmap() {
+	for i, handle := range slices.Backward(r.handles) {
+		if handle != nil {
+			C.ucp_mem_unmap(r.driver.rails[i].context, handle)
+		}
+	}
+}
+
+// onRail returns a region's handle or key for a rail, or nil if it has none.
+func onRail[T any](all []T, rail int) (one T) {
+	if rail < len(all) {
+		return all[rail]
+	}
+	return one
 }
 
 func (r *region) Bytes() []byte      { return r.bytes }
@@ -98,13 +140,13 @@ func (r *region) Close() {
 		r.closeGPU()
 		return
 	}
-	if r.handle == nil {
+	if r.handles == nil {
 		hostmem.Free(r.bytes)
 		return
 	}
-	C.ucp_mem_unmap(r.driver.context, r.handle)
+	r.unmap()
 	r.driver.registered.Add(-int64(len(r.bytes)))
-	r.driver.releaseContext()
+	r.driver.releaseContexts()
 }
 
 // remoteKey is a peer's key, unpacked for one channel.

@@ -54,10 +54,10 @@ func readNICs(description string) (nics []nic, err error) {
 	return nics, nil
 }
 
-// startContext opens the driver's context. Which settings it needs is known only once UCX has listed its devices.
-func (d *driver) startContext(log *slog.Logger) error {
-	config := d.config.ucxConfig()
-	if err := d.openContext(config); err != nil || len(d.nics) == 0 {
+// start opens the rail's context. Which settings it needs is known only once UCX has listed its devices.
+func (r *rail) start(t Transport, log *slog.Logger) error {
+	config := t.ucxConfig()
+	if err := r.openContext(config); err != nil || len(r.nics) == 0 {
 		return err
 	}
 	for key, value := range nicSettings {
@@ -69,26 +69,26 @@ func (d *driver) startContext(log *slog.Logger) error {
 			config[bare] = value
 		}
 	}
-	if len(d.nics) > 1 && d.config.devices() == "all" {
-		devices := []string{fastest(d.nics, sysfs.Local().RDMAPorts())}
+	if len(r.nics) > 1 && t.devices() == "all" {
+		devices := []string{fastest(r.nics, sysfs.Local().RDMAPorts())}
 		log.Info("using the first of the fastest RDMA ports", "nic", devices[0])
-		for _, resource := range resources(d.context) {
+		for _, resource := range resources(r.context) {
 			if device, ok := strings.CutPrefix(resource, "tcp/"); ok {
 				devices = append(devices, device)
 			}
 		}
 		config["NET_DEVICES"] = strings.Join(devices, ",")
 	}
-	closeContext(d.context)
-	return d.openContext(config)
+	closeContext(r.context)
+	return r.openContext(config)
 }
 
-func (d *driver) openContext(config map[string]string) (err error) {
-	if d.context, err = openContext(config); err != nil {
+func (r *rail) openContext(config map[string]string) (err error) {
+	if r.context, err = openContext(config); err != nil {
 		return err
 	}
-	if d.nics, err = readNICs(takeText(C.epm_print_context(d.context))); err != nil {
-		closeContext(d.context)
+	if r.nics, err = readNICs(takeText(C.epm_print_context(r.context))); err != nil {
+		closeContext(r.context)
 	}
 	return err
 }
@@ -125,5 +125,16 @@ func (d *driver) Advice() string {
 		return fmt.Sprintf("unless it has stopped, UCX's own TCP ports cannot be reached on devices %q: check Devices and the firewall", d.config.devices())
 	}
 	return fmt.Sprintf("unless it has stopped, the RDMA path from %s drops packets: check UCX_IB_GID_INDEX, the VLAN and the MTU "+
-		"at both ends, name another port in Devices, or use transport tcp", d.nics[0].name)
+		"at both ends, name another port in Devices, or use transport tcp", d.nicNames())
+}
+
+// nicNames names the RDMA ports that the rails use first.
+func (d *driver) nicNames() string {
+	var names []string
+	for _, r := range d.rails {
+		if len(r.nics) > 0 {
+			names = append(names, r.nics[0].name)
+		}
+	}
+	return strings.Join(names, " or ")
 }

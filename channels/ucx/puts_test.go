@@ -135,12 +135,25 @@ func TestOfSeveralPortsOneIsUsedUnlessTheyAreNamed(t *testing.T) {
 	assert.Contains(t, r.link.Reason(), "puts are native")
 }
 
+func TestPutsSpreadOverSeveralPortsThatAreNamed(t *testing.T) {
+	needPorts(t, 2)
+	r := newRoute(t, Transport{Way: RMA, Channels: 2, Devices: strings.Join(testPorts, ",")})
+	for i, ch := range r.link.channels {
+		p, err := ch.facts().choosePath(false)
+		require.NoError(t, err)
+		assert.Regexp(t, `^puts are native on \w+/`+testPorts[i], p.how)
+	}
+	r.fill(9)
+	assert.Equal(t, []int{300_000, 300_000}, r.carry(t, 6, 100_000, 6))
+	assert.True(t, r.arrivesUnaided(t, timeout))
+}
+
 func TestWhereUCXWouldSpreadPutsTheReceiverCounts(t *testing.T) {
 	needPorts(t, 2)
 	if !versionAtLeast(1, 16) {
 		t.Skip("this UCX keeps to one lane")
 	}
-	r := newRoute(t, Transport{Way: RMA, Devices: strings.Join(testPorts, ",")})
+	r := newRoute(t, Transport{Way: RMA, Devices: "all," + strings.Join(testPorts, ",")}) // which leaves the choice to UCX
 	assert.Equal(t, "rma", r.link.Way())
 	assert.Contains(t, r.link.Reason(), "cannot be ordered on several lanes")
 	assert.ErrorContains(t, r.link.CheckGPU(), "only native puts")

@@ -5,6 +5,7 @@ import "C"
 
 import (
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"unsafe"
 
@@ -27,7 +28,8 @@ type putRoute struct{ inbox, tail C.epm_target }
 
 // transfer is the messages that lead up to one signal.
 type transfer struct {
-	open    message // not yet full
+	open    message       // not yet full
+	source  []C.ucp_mem_h // the registrations of its source, by rail
 	stripes stripes
 
 	// For puts: the signal goes out when the last channel's have landed.
@@ -66,7 +68,7 @@ func (l *peerLink) OpenSender(packed []byte) (link.Sender, error) {
 }
 
 func (o *sender) reach(ch *channel, theirs *descriptor) (C.epm_target, error) {
-	key, err := ch.unpack(theirs.Key)
+	key, err := ch.unpack(onRail(theirs.Keys, ch.rails.theirs))
 	if err != nil {
 		return C.epm_target{}, err
 	}
@@ -87,7 +89,7 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 		undealt += s.Bytes
 	}
 	t.stripes.expect(undealt)
-	if o.link.path.puts && m.bytes > 0 && m.c.source != r.handle { // the puts of one message share a registration
+	if o.link.path.puts && m.bytes > 0 && !slices.Equal(t.source, r.handles) { // the puts of one message share a registration
 		o.deal(t)
 	}
 	for _, s := range spans {
@@ -100,7 +102,7 @@ func (o *sender) Send(source link.Region, spans []link.Span, signal int, value u
 				n = min(n, o.inbox.Size-s.To)
 			}
 			m.c.from[i], m.c.head.span[i] = C.uint64_t(base+uintptr(s.From)), C.uint64_t(s.To<<C.EPM_SPAN_SHIFT|n)
-			m.c.head.spans, m.bytes, m.c.source, m.gpu = i+1, m.bytes+n, r.handle, r.gpu
+			m.c.head.spans, m.bytes, t.source, m.gpu = i+1, m.bytes+n, r.handles, r.gpu
 			s.From, s.To, s.Bytes = s.From+n, s.To+n, s.Bytes-n
 		}
 	}
@@ -120,11 +122,12 @@ func (o *sender) deal(t *transfer) {
 	m.c.kind = C.EPM_SEND
 	if o.link.path.puts {
 		o.aim(m, C.EPM_PUT, i)
+		m.c.source = onRail(t.source, o.link.channels[i].rails.ours)
 	}
 	m.c.head.gate, m.c.head.token, m.c.head.signal = C.uint32_t(o.inbox.Gate), C.uint64_t(o.inbox.Token), C.uint16_t(t.signal)
 	m.sender = o
 	o.link.channels[i].enqueue(m)
-	m.c.head.spans, m.c.head.value, m.bytes, m.gpu = 0, 0, 0, nil
+	m.c.head.spans, m.c.head.value, m.bytes, m.gpu, t.source = 0, 0, 0, nil, nil
 }
 
 // aim makes a message a one-sided operation on the inbox, for the channel with the given index.

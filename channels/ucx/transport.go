@@ -56,6 +56,10 @@ type Transport struct {
 	// host lacks is an error. Nothing listens beyond loopback and these devices, unless they are all RDMA ports
 	// without an IP address: then name an interface beside them, as in "mlx5_0:1,eth0". The default is that
 	// variable, or else "lo" for SHM and all devices for the other ways.
+	//
+	// The channels spread evenly over several RDMA ports that are named here, as in "mlx5_0:1,mlx5_1:1", or without
+	// any, over several interfaces, as in "eth0,eth1". Each is paired with a peer's device on its subnet, or if no two
+	// share one, with that at its place in the peer's list. The variable's devices are left to UCX's choice.
 	Devices string
 	// GPU is the PCI address of this rank's GPU, which cuda.Device.PCIAddress gives. Unless devices are named,
 	// Auto and RMA then use only the RDMA port nearest to it, and GPUs that are equally near to several ports
@@ -85,6 +89,7 @@ func (t Transport) NewDriver(options link.Options) (link.Driver, error) {
 // local is what a driver knows of its host's devices and limits.
 type local struct {
 	network  network
+	rails    []string // the Devices of each
 	needs    limits.Transport
 	tls      string
 	log      *slog.Logger
@@ -113,6 +118,8 @@ func (t Transport) open(options link.Options) (d *driver, err error) {
 	if nearest := t.nearestDevices(sysfs.Local(), t.offered, here.log); nearest != t.Devices {
 		t.Devices, here.needs.RDMAPorts = nearest, 1
 	}
+	here.rails = t.railDevices(here.network, t.offered, here.log)
+	here.needs.Rails = len(here.rails)
 
 	if err := here.needs.CheckDescriptors(here.needs.Descriptors(options.Peers)); err != nil {
 		return nil, err
@@ -120,10 +127,9 @@ func (t Transport) open(options link.Options) (d *driver, err error) {
 	if err := here.needs.CheckDescriptors(here.needs.Descriptors(options.MaxPeers)); err != nil {
 		here.log.Warn("ranks that join later may be refused before there are MaxRanks", "error", err)
 	}
-	if d, err = openDriver(t, options); err != nil {
+	if d, err = openDriver(t, here, options); err != nil {
 		return nil, t.explainOpening(err, here.needs, options.Peers+1)
 	}
-	d.local = here
 	return d, nil
 }
 

@@ -27,10 +27,10 @@ const (
 	napMillis = 1
 )
 
-// worker is a UCP worker, and the thread that drives it when no caller does.
+// worker is a UCP worker on each rail, and the thread that drives them when no caller does.
 type worker struct {
 	mu       sync.Mutex // held for every call into UCX
-	c        *C.epm_worker
+	rails    []*C.epm_worker
 	closed   bool
 	channels []*channel
 	busy     []*channel // with something queued or in flight
@@ -55,32 +55,39 @@ type worker struct {
 	released chan struct{} // wakes the thread while it stands by
 }
 
-func openWorker(d *driver, context C.ucp_context_h, first bool) (w *worker, address []byte, err error) {
-	w = &worker{first: first, sleepsUnbound: d.sleepsUnbound, done: make(chan struct{}), released: make(chan struct{}, 1)}
+func openWorker(d *driver, contexts []C.ucp_context_h, first bool) (w *worker, addresses [][]byte, err error) {
+	w = &worker{first: first, maxSpans: C.EPM_MAX_SPANS, sleepsUnbound: d.sleepsUnbound, done: make(chan struct{}), released: make(chan struct{}, 1)}
 	if w.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK); err != nil {
 		return nil, nil, err
 	}
-	w.c = (*C.epm_worker)(C.calloc(1, C.sizeof_epm_worker))
-	if err := loggedError(C.epm_open_worker(context, &d.gates[0], w.c)); err != nil {
-		unix.Close(w.bell)
-		C.free(unsafe.Pointer(w.c))
-		return nil, nil, err
+	for _, context := range contexts {
+		address, err := w.addRail(context, &d.gates[0])
+		if err != nil {
+			w.destroy()
+			return nil, nil, err
+		}
+		addresses = append(addresses, address)
 	}
-	w.maxSpans = max(1, min(C.EPM_MAX_SPANS, (int(w.c.max_head)-int(unsafe.Offsetof(C.epm_head{}.span)))/8))
+	go w.run()
+	return w, addresses, nil
+}
+
+func (w *worker) addRail(context C.ucp_context_h, gates *C.epm_gate) (address []byte, err error) {
+	c := (*C.epm_worker)(C.calloc(1, C.sizeof_epm_worker))
+	if err := loggedError(C.epm_open_worker(context, gates, c)); err != nil {
+		C.free(unsafe.Pointer(c))
+		return nil, err
+	}
+	w.rails = append(w.rails, c)
+	w.maxSpans = max(1, min(w.maxSpans, (int(c.max_head)-int(unsafe.Offsetof(C.epm_head{}.span)))/8))
 
 	var packed *C.ucp_address_t
 	var size C.size_t
-	err = statusError(C.ucp_worker_get_address(w.c.handle, &packed, &size))
-	if err == nil {
-		address = C.GoBytes(unsafe.Pointer(packed), C.int(size))
-		C.ucp_worker_release_address(w.c.handle, packed)
+	if err := statusError(C.ucp_worker_get_address(c.handle, &packed, &size)); err != nil {
+		return nil, err
 	}
-	go w.run()
-	if err != nil {
-		w.close()
-		return nil, nil, err
-	}
-	return w, address, nil
+	defer C.ucp_worker_release_address(c.handle, packed)
+	return C.GoBytes(unsafe.Pointer(packed), C.int(size)), nil
 }
 
 func (w *worker) close() {
@@ -95,9 +102,15 @@ func (w *worker) close() {
 			moved = mesh.Now()
 		}
 	}
+	w.destroy()
+}
+
+func (w *worker) destroy() {
 	w.closed = true
-	C.ucp_worker_destroy(w.c.handle)
-	C.free(unsafe.Pointer(w.c))
+	for _, c := range w.rails {
+		C.ucp_worker_destroy(c.handle)
+		C.free(unsafe.Pointer(c))
+	}
 	unix.Close(w.bell)
 }
 
@@ -150,9 +163,15 @@ func (w *worker) progress() bool {
 	if w.closed {
 		return false
 	}
-	moved := C.epm_turn(w.c) != 0
-	if w.failures != w.c.failures {
-		w.failures = w.c.failures
+	moved, failures := false, C.int(0)
+	for _, c := range w.rails {
+		if C.epm_turn(c) != 0 {
+			moved = true
+		}
+		failures += c.failures
+	}
+	if w.failures != failures {
+		w.failures = failures
 		for _, ch := range w.channels {
 			if ch.c.failure != C.UCS_OK {
 				ch.fail(ch.c.failure)
@@ -180,7 +199,10 @@ func (w *worker) pump() (moved bool) {
 
 func (w *worker) run() {
 	defer close(w.done)
-	fds := []unix.PollFd{{Fd: int32(w.bell), Events: unix.POLLIN}, {Fd: int32(w.c.fd), Events: unix.POLLIN}}
+	fds := []unix.PollFd{{Fd: int32(w.bell), Events: unix.POLLIN}}
+	for _, c := range w.rails {
+		fds = append(fds, unix.PollFd{Fd: int32(c.fd), Events: unix.POLLIN})
+	}
 	moved, standBy := mesh.Now(), time.NewTimer(0)
 	for !w.quit.Load() {
 		if w.polled.Swap(false) {
@@ -196,7 +218,7 @@ func (w *worker) run() {
 		w.lock()
 		progress := w.progress()
 		idle := mesh.Now() - moved
-		armed := !progress && idle > lingerFor && C.epm_arm(w.c) == C.UCS_OK
+		armed := !progress && idle > lingerFor && w.arm()
 		timeout := napMillis
 		if w.sleepsUnbound && len(w.busy) == 0 { // not every completion has an event
 			timeout = -1
@@ -214,6 +236,16 @@ func (w *worker) run() {
 		}
 		w.asleep.Store(false)
 	}
+}
+
+// arm asks each rail for an event at its next arrival, and reports whether none has work left.
+func (w *worker) arm() bool {
+	for _, c := range w.rails {
+		if C.epm_arm(c) != C.UCS_OK {
+			return false
+		}
+	}
+	return true
 }
 
 func (w *worker) wait(fds []unix.PollFd, millis int) {

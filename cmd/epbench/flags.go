@@ -46,7 +46,7 @@ func addSetupFlags(flags *pflag.FlagSet) *setupFlags {
 		f.StringVar(&s.Store, "store", "", "be one rank, which finds the others in `dir:PATH` or etcd://HOST:PORT[,HOST:PORT] and is numbered by "+
 			"RANK and WORLD_SIZE, or by mpirun's or Slurm's variables; the job's secret, if any, is in "+harness.SecretVariable)
 		f.StringVar(&s.Job, "job", "", "the job's `NAME` in the store")
-		f.StringVar(&s.NetDevices, "net-devices", "", "with --store, the `LIST` of network devices that UCX may use, such as mlx5_0:1 or eth0")
+		f.StringVar(&s.NetDevices, "net-devices", "", "with --store, the `LIST` of network devices to use and to spread the channels over, such as mlx5_0:1 or eth0,eth1")
 		f.StringVar(&s.Etcd.CA, "etcd-ca", "", "the PEM `FILE` of the authority that signed etcd's certificate")
 		f.StringVar(&s.Etcd.Cert, "etcd-cert", "", "the PEM `FILE` of a client certificate for etcd")
 		f.StringVar(&s.Etcd.Key, "etcd-key", "", "the PEM `FILE` of that certificate's key")

@@ -26,13 +26,13 @@ const (
 
 // Descriptors returns the most file descriptors that opening the transport and connecting to peers can take.
 func (t Transport) Descriptors(peers int) int {
-	need := rankDescriptors + t.Workers*workerDescriptors + t.LateDescriptors(peers)
+	need := rankDescriptors + t.ucpWorkers()*workerDescriptors + t.LateDescriptors(peers)
 	need += 2 * t.Interfaces // the control port, on an address of each family
 	if t.mapsPeers() {
 		need += mapperDescriptors
 	}
 	if t.Way != "rma" {
-		need += t.Workers * t.Interfaces * interfaceDescriptors
+		need += t.ucpWorkers() * t.Interfaces * interfaceDescriptors
 	}
 	if t.Way == "auto" || t.Way == "rma" {
 		need += t.Workers * t.RDMAPorts * portDescriptors

@@ -8,6 +8,11 @@ type Transport struct {
 	Workers, Channels int
 	// The network devices that UCX may use. Loopback is one of the interfaces.
 	Interfaces, RDMAPorts int
+	// Rails is how many of those the channels spread over, if they do.
+	Rails int
 }
+
+// ucpWorkers counts each worker once for each rail.
+func (t Transport) ucpWorkers() int { return t.Workers * max(t.Rails, 1) }
 
 func (t Transport) mapsPeers() bool { return t.Way == "auto" || t.Way == "shm" }

@@ -32,7 +32,7 @@ func Segment(bytes int) Need { return Need{Segments: 1, Largest: bytes, Bytes: b
 
 // Queues returns what so many ranks take of each kind of shared memory that they use, before any window.
 func (t Transport) Queues(ranks int) Need {
-	workers := t.Workers
+	workers := t.ucpWorkers()
 	switch {
 	case t.Way == "tcp":
 		return Need{}

@@ -3,7 +3,7 @@
 package wire
 
 // Version changes with any change that ranks of one group could not overlook.
-const Version = 2
+const Version = 3
 
 // Limits of a shape.
 const (

@@ -47,7 +47,8 @@ class Mesh(Closing):
         transport: how bytes travel. One that is named and cannot be had is an error.
         workers: UCX workers.
         channels: the endpoints of each worker to each peer.
-        net_devices: as UCX_NET_DEVICES, which is the default: "lo", "eth0", "mlx5_0:1".
+        net_devices: as UCX_NET_DEVICES, which is the default: "lo", "eth0", "mlx5_0:1". The channels spread over
+            several that are named here: "eth0,eth1".
         device: the GPU that this rank will use, if any. UCX then takes the NIC that is nearest to it.
         secret: what a peer must know. It is needless if only the job can read the store.
         timeout: the seconds to wait for a peer that is not itself waiting for another.

@@ -29,7 +29,9 @@ func (e *evidence) registered(f *Facts) int {
 func checkLockedMemory(e *evidence, f *Facts) findings {
 	rdma, need := f.Plan.mayPut() && (f.hasRDMALane() || f.hasActivePort()), e.registered(f)
 	if rdma {
-		need = limits.Transport{Workers: f.Plan.Workers, RDMAPorts: 1}.Locked(need)
+		t := f.transport()
+		t.RDMAPorts = max(1, min(t.RDMAPorts, t.Rails))
+		need = t.Locked(need)
 	}
 	switch {
 	case !rdma && f.Plan.Device != harness.CUDA:
@@ -65,6 +67,11 @@ func (f *Facts) transport() limits.Transport {
 	}
 	if f.Plan.Device == harness.CUDA && f.Plan.NetDevices == "" && f.Variables["UCX_NET_DEVICES"] == "" {
 		t.RDMAPorts = min(t.RDMAPorts, 1) // the nearest
+	}
+	if isList(f.Plan.NetDevices) { // the channels spread over those that are named
+		if t.Rails = t.RDMAPorts; t.Rails == 0 || t.Way == "tcp" {
+			t.Rails = min(t.Interfaces, len(slices.DeleteFunc(strings.Split(f.Plan.NetDevices, ","), func(name string) bool { return name == "lo" })))
+		}
 	}
 	return t
 }
