@@ -13,7 +13,7 @@ SHELL_SOURCES = $(shell git grep -l '^.!/usr/bin/env bash')
 
 PREFIX ?= /usr/local
 
-.PHONY: build install wheel run lint kernels check-kernels check-api bench gpu-check soak clean
+.PHONY: build install wheel run lint kernels check-kernels check-api bench bench-channels gpu-check soak clean
 .PHONY: test test-go test-python test-race test-rdma test-arm64 test-wheel test-engines
 .PHONY: ucx bin/epbench bin/epbench-sim
 
@@ -81,6 +81,10 @@ check-api: ucx
 bench: bin/epbench
 	@scripts/need mpi
 	bench/compare bin/epbench $(CASES)
+
+bench-channels: bin/epbench
+	@scripts/need netns nftables python
+	bench/channels bin/epbench $(CASES) --plot $(or $(PLOT),bin/sweep.svg)
 
 soak: ucx
 	go test -count=1 -timeout 1h -v ./internal/membership -run Schedule -check.deep -check.schedules 1000000
