@@ -32,6 +32,8 @@ func goStoreOpen(config *C.epmesh_store_config, to *handle) C.int {
 			a.refuse("the store has both a directory and callbacks: give one")
 		case c.job != nil && c.directory == nil:
 			a.refuse("the store has a job but no directory")
+		case c.directory != nil && *c.directory == 0:
+			a.refuse("the store's directory is empty: name one that all ranks can reach")
 		case c.directory != nil:
 			s.own, a.err = rendezvous.Dir(C.GoString(c.directory), C.GoString(c.job))
 		case c.get == nil:

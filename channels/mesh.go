@@ -75,7 +75,7 @@ type Mesh mesh.Mesh
 func Connect(ctx context.Context, config Config) (*Mesh, error) {
 	checked, err := config.check()
 	if err != nil {
-		return nil, fmt.Errorf("channels: %w", err)
+		return nil, mesh.Explain(mesh.ErrBadInput, "channels: %v", err)
 	}
 	driver, err := config.Transport.NewDriver(link.Options{
 		Rank: config.Rank, Peers: len(checked.Members) - 1, MaxPeers: checked.MaxRanks - 1, Logger: checked.Logger,

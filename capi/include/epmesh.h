@@ -424,6 +424,7 @@ typedef struct epmesh_batch {
 
 // A step is one dispatch and its combine. The library fills this in. The tensors are the group's memory, and are
 // valid until the step ends. They are at the same addresses whenever the same steps are in flight.
+// counts, offsets and sources are read-only, since the library reads them again.
 //
 // On a CPU they have the rows and experts that the step uses. On a GPU they have as many as any step could, and
 // the spare counts are 0. In the batched layout, [rows] stands for [local experts, slab rows].
@@ -443,10 +444,11 @@ typedef struct epmesh_step {
 // The tensors of a combine.
 typedef struct epmesh_result {
   uint64_t size;
-  epmesh_tensor y;  // [tokens, hidden] of the group's dtype, outside the group's memory
+  epmesh_tensor y;  // [tokens, hidden] of the group's dtype, outside its memory; only valid tokens are written
   epmesh_stream stream;
   // If set, the experts' outputs are here and not in the step's output, whose type and shape they have. They must
-  // stay as they are until epmesh_send_combine has been called, or without that call until the step has ended.
+  // stay as they are until epmesh_send_combine has been called, or without that call until the step has ended:
+  // a combine that is resumed still reads those of its first call.
   epmesh_tensor outputs;
   epmesh_tensor weights;  // if set, F32 [tokens, top_k] in place of the batch's; EXACT only
   epmesh_tensor addend;   // if set, the last term of each sum before rounding; it is like y, and may be y

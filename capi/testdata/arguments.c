@@ -75,6 +75,27 @@ CASE(a_struct_may_be_of_an_earlier_or_a_later_header) {
   }
 }
 
+CASE(a_bad_setting_is_bad_input) {
+  const epmesh_handle mesh = connect_alone(EPMESH_TRANSPORT_INPROC);
+  const epmesh_group_config shape = small_group();
+  epmesh_handle none;
+  open_group(mesh, shape);
+  FAILS(epmesh_group_open(mesh, &shape, NULL, &none), EPMESH_BAD_INPUT, "already open");
+  epmesh_store_config store = {.size = sizeof store, .directory = ""};
+  FAILS(epmesh_store_open(&store, &none), EPMESH_BAD_INPUT, "empty");
+
+  const epmesh_mesh_config wrong[] = {{.ranks = 1025},
+                                      {.ranks = 2, .rank = 2},
+                                      {.ranks = 1, .timeout_ns = -1},
+                                      {.ranks = 1, .workers = -1},
+                                      {.ranks = 1, .channels = 1 << 20}};
+  for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++) {
+    epmesh_mesh_config config = wrong[i];
+    config.size = sizeof config, config.store = open_memory_store(), config.net_devices = "lo";
+    FAILS(epmesh_mesh_connect(&config, NULL, &none), EPMESH_BAD_INPUT, "");
+  }
+}
+
 // The batch must be refused after the change, and is then put right again.
 #define REFUSED(change, words)                                                     \
   do {                                                                             \

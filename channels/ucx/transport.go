@@ -13,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/epmesh/epmesh/internal/limits"
+	"github.com/epmesh/epmesh/internal/mesh"
 	"github.com/epmesh/epmesh/internal/mesh/link"
 	"github.com/epmesh/epmesh/internal/sysfs"
 )
@@ -75,9 +76,9 @@ func (t Transport) NewDriver(options link.Options) (link.Driver, error) {
 	case t.Way > RMA:
 		return nil, fmt.Errorf("ucx: %v is unknown", t.Way)
 	case t.Workers < 1 || t.Workers > maxWorkers:
-		return nil, fmt.Errorf("ucx: Workers is %d, outside 1..%d", t.Workers, maxWorkers)
+		return nil, mesh.Explain(mesh.ErrBadInput, "ucx: Workers is %d, outside 1..%d", t.Workers, maxWorkers)
 	case t.Channels < 1 || t.Channels > maxChannels:
-		return nil, fmt.Errorf("ucx: Channels is %d, outside 1..%d", t.Channels, maxChannels)
+		return nil, mesh.Explain(mesh.ErrBadInput, "ucx: Channels is %d, outside 1..%d", t.Channels, maxChannels)
 	}
 	d, err := t.open(options)
 	if err != nil {

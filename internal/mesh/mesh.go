@@ -181,7 +181,7 @@ func (m *Mesh) Use(name string, stop func()) (leave func(), err error) {
 		return nil, fmt.Errorf("the mesh is %w", ErrClosed)
 	}
 	if m.users[name] != nil {
-		return nil, fmt.Errorf("%s is already open on this mesh", name)
+		return nil, Explain(ErrBadInput, "%s is already open on this mesh", name)
 	}
 	m.users[name] = stop
 	return func() {
