@@ -1,6 +1,8 @@
 """The constants, structs and calls of epmesh.h, for ctypes. A test compares them with the header."""
 
+import contextlib
 import ctypes
+import operator
 import struct
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_int, c_int64, c_uint8, c_uint64, c_void_p
@@ -255,17 +257,20 @@ CALLS = {
 S = TypeVar("S", bound=Structure)
 
 
-def _check_width(name: str, value: object, signed: bool = True) -> None:
-    """ctypes would cut a number that is too wide down to one that may look right."""
+def integer(name: str, value: Any, signed: bool = True) -> int:
+    """Returns a number for a call. ctypes would cut one that is too wide down to one that may look right."""
     least = -(2**63) if signed else 0
-    if isinstance(value, int) and not least <= value < least + 2**64:
-        raise BadInputError(f"epmesh: {name} is {value}, which is no {'int64' if signed else 'uint64'}")
+    with contextlib.suppress(TypeError):
+        if least <= (number := operator.index(value)) < least + 2**64:
+            return number
+    raise BadInputError(f"epmesh: {name} is {value!r}, which is no {'int64' if signed else 'uint64'}")
 
 
 def sized(kind: type[S], /, **fields: Any) -> S:
     """Returns a struct that starts with its size."""
     for name, field_kind, *_ in kind._fields_:
-        _check_width(name, fields.get(name), field_kind is c_int64)
+        if name in fields and field_kind in (c_int64, c_uint64):
+            fields[name] = integer(name, fields[name], field_kind is c_int64)
     return kind(size=ctypes.sizeof(kind), **fields)
 
 
@@ -288,10 +293,16 @@ def packer(kind: type[Structure]) -> Callable[..., bytes]:
     return pack
 
 
+def entries(values: Any) -> list[Any]:
+    try:
+        each = iter(values)
+    except TypeError:
+        raise BadInputError(f"epmesh: {values!r} is given where a list is needed") from None
+    return list(each)
+
+
 def to_list(values: Any) -> List:
-    numbers = list(values)
-    for number in numbers:
-        _check_width("an entry of a list", number)
+    numbers = [integer("an entry of a list", value) for value in entries(values)]
     return List((c_int64 * len(numbers))(*numbers), len(numbers))
 
 
@@ -300,6 +311,10 @@ def from_list(values: List) -> list[int]:
 
 
 def to_bytes(value: bytes) -> Bytes:
+    try:
+        value = memoryview(value).tobytes()  # an array's length is not that of its bytes
+    except TypeError:
+        raise BadInputError(f"epmesh: a value is {type(value).__name__} but must be bytes") from None
     return Bytes((c_uint8 * len(value)).from_buffer_copy(value), len(value))
 
 
@@ -308,6 +323,7 @@ def from_bytes(value: Bytes) -> bytes:
 
 
 def to_table(rows: Any) -> Table:
+    rows = [entries(row) for row in entries(rows)]
     columns = max([1, *map(len, rows)])
     cells = [cell for row in rows for cell in (*row, *[-1] * (columns - len(row)))]
     return Table(to_list(cells).data, len(rows), columns)

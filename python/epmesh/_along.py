@@ -28,13 +28,13 @@ def route(
     """Returns the routes' memory, counts and offsets."""
     state = State.of(key)
     describe, copies = state.device.describe, list[Tensor]()
-    described_ids = describe("topk_ids", ids, copies)
+    described_ids, stream = describe("topk_ids", ids, copies), state.device.stream()
     memory, routes = state.routes_memory(len(ids)), _abi.sized(_abi.Routes)
     routing = _pack_routing(
         described_ids,
         describe("topk_weights", weights, copies),
         describe("valid_tokens", valid_tokens, copies),
-        state.device.stream(),
+        stream,
         tag,
         placement,
         describe("memory", memory),
@@ -42,7 +42,7 @@ def route(
         slab_rows,
     )
     status = lib.route(state.handle.value, routing, wait(), ctypes.byref(routes))
-    result = (memory, *state.keep_routes(memory, routes)) if routes.handle else None
+    result = (memory, *state.keep_routes(memory, routes, stream, valid_tokens is not None)) if routes.handle else None
     if failed(status) or result is None:
         raise failure(result)
     return result
@@ -74,7 +74,7 @@ def dispatch(
     described_x = describe("x", x, copies)
     form = state.shape.format_of(wire, scale_layout, x, scales)
     hidden = state.shape.hidden if form.wire == "opaque" else x.shape[-1]
-    handle, experts, _ = state.find_routes(memory)
+    handle, experts, *_ = state.find_routes(memory)
     tensors = state.allocate(rows, form, hidden, weights is not None)
     if zero_padding:
         for tensor in tensors[0], tensors[1], tensors[4]:
@@ -115,13 +115,17 @@ def combine(
     tokens: int,
     wire: str | None,
     tag: int,
+    zero_unused: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns each token's sum, and each slot's entry of `row_values`."""
     state = State.of(key)
     describe, copies = state.device.describe, list[Tensor]()
-    handle, experts, _ = state.find_routes(memory)
+    handle, experts, *_, has_valid_tokens = state.find_routes(memory)
     described_outputs = describe("outputs", _slabs_in_use(state, experts, outputs), copies)
     y, slots = allocate_sums(state, outputs, tokens, row_values is not None)
+    if zero_unused and has_valid_tokens:  # the library writes only the valid rows
+        y.zero_()
+        slots.zero_()
     back = _pack_return(
         described_outputs,
         describe("y", y),

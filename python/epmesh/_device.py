@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _abi
+from ._dlpack import borrow_bytes
 from ._errors import BadInputError, Error
 from ._library import Handle, lib, opened
 
@@ -46,6 +47,9 @@ class Device:
     def synchronize(self) -> None:
         """Waits for the current stream."""
 
+    def record_stream(self, tensor: Tensor) -> None:
+        """Keeps a tensor's memory from being used again before the current stream has finished with it."""
+
     def has(self, tensor: Tensor) -> bool:
         same: bool = tensor.device == self.torch
         return same
@@ -79,28 +83,39 @@ class Device:
             return b""
         try:
             if not self.has(tensor):
-                raise BadInputError(f"epmesh: {name} is on {tensor.device} but the group is on {self.torch}")
+                raise LookupError
             if not tensor.is_contiguous():
                 if copies is None:
-                    raise BadInputError(f"epmesh: {name} has the strides {tensor.stride()} but must be contiguous")
+                    raise LookupError
                 tensor = tensor.contiguous()
                 copies.append(tensor)
             shape = tensor.shape
             return _PACK[len(shape)](tensor.data_ptr(), DTYPES[tensor.dtype], self.on_gpu, len(shape), *shape)
-        except (AttributeError, KeyError):
-            found = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else type(tensor).__name__
-            known = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES)
-            raise BadInputError(
-                f"epmesh: {name} is {found} but must be a tensor of 1 to 3 dimensions of {known}"
-            ) from None
+        except (AttributeError, LookupError, RuntimeError):
+            if (reason := self._refusal(tensor, copies is None)) is None:
+                raise
+            raise BadInputError(f"epmesh: {name} {reason}") from None
+
+    def _refusal(self, tensor: object, written: bool) -> str | None:
+        known = ", ".join(str(dtype).removeprefix("torch.") for dtype in DTYPES)
+        if not isinstance(tensor, Tensor):
+            return f"is {type(tensor).__name__} but must be a torch.Tensor"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "is sparse or nested but must be dense"
+        if not self.has(tensor):
+            return f"is on {tensor.device} but the group is on {self.torch}"
+        if tensor.dtype not in DTYPES or tensor.dim() not in _PACK:
+            return f"is {tensor.dtype} {list(tensor.shape)} but must have 1 to 3 dimensions of {known}"
+        if written and not tensor.is_contiguous():
+            return f"has the strides {tensor.stride()} but must be contiguous"
+        return None
 
 
-class _CudaMemory:
-    """What torch.as_tensor takes without a copy, and keeps alive."""
-
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+def require(name: str, tensor: object) -> Tensor:
+    """Returns an argument that cannot be left out."""
+    if not isinstance(tensor, Tensor):
+        raise BadInputError(f"epmesh: {name} is {type(tensor).__name__} but must be a tensor, if need be of 0 rows")
+    return tensor
 
 
 class Cuda(Device):
@@ -125,17 +140,18 @@ class Cuda(Device):
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.ordinal).synchronize()
 
+    def record_stream(self, tensor: Tensor) -> None:
+        tensor.record_stream(torch.cuda.current_stream(self.ordinal))
+
     def borrow(self, address: int, count: int, dtype: torch.dtype, owner: object) -> Tensor:
-        memory = torch.as_tensor(_CudaMemory(address, count * dtype.itemsize, owner), device=self.torch)
-        if memory.data_ptr() != address:  # the experts would write to a copy, which no peer reads
-            raise Error(
-                f"epmesh: PyTorch takes the group's memory at {address:#x} for that of another GPU than {self.torch}"
-            )
-        return memory.view(dtype)
+        return borrow_bytes(address, count * dtype.itemsize, self.torch, owner).view(dtype)
 
 
 def find(device: torch.device | str) -> Device:
-    device = torch.device(device)
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise BadInputError(f"epmesh: the device is {device!r} but must be 'cpu', 'cuda' or 'cuda:N'") from error
     if device.type == "cpu":
         return Device(torch.device("cpu"))
     if device.type == "cuda":

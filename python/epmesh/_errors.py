@@ -45,6 +45,10 @@ class PartialError(Error):
     result: Any = None
 
 
+for _exception in Error, BadInputError, OutOfOrderError, ClosedError, PartialError:
+    _exception.__module__ = "epmesh"  # which tracebacks and pickles then name
+
+
 def choose(setting: str, name: str, choices: Mapping[str, int]) -> int:
     """Returns the number of a named choice."""
     if name not in choices:

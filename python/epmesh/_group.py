@@ -15,8 +15,8 @@ from torch.compiler import is_compiling
 from . import _abi, _device, _routes
 from ._errors import BadInputError, choose
 from ._library import Handle, block, check, lib, opened, ranks_from, wait
-from ._mesh import Closing, Mesh
-from ._placement import Placement
+from ._mesh import Closing, Mesh, ranks_of
+from ._placement import Placement, handle_of
 from ._routes import Routes, needs_gradient
 from ._state import Format, ScaleLayout, Shape, State, Wire, wire_name
 from ._step import EagerStep, Step
@@ -161,6 +161,7 @@ class Group(Closing):
             alignment=alignment,
             combine=choose("combine", combine or ("local" if layout == "per-token" else "exact"), _abi.COMBINES),
             combine_wire=choose("combine_wire", wire_name(combine_wire, dtype), _abi.WIRES),
+            max_local_experts=max_local_experts,
             in_flight=in_flight,
             stream_only=stream_only,
             prefer_local=prefer_local,
@@ -169,21 +170,23 @@ class Group(Closing):
             name=name.encode(),
             ways=(ways if isinstance(ways, str) else ",".join(ways)).encode(),
         )
+        if hasattr(peers, "compare_set"):
+            raise BadInputError("epmesh: a group cannot take a store: give it epmesh.Mesh(store, rank=R, ranks=N)")
         device_handle = where.open(threads, multiprocessors)
         self.mesh = peers if isinstance(peers, Mesh) else Mesh(peers, device=device)
         self._owns_mesh = self.mesh is not peers
         try:
-            starting, max_ranks = self.mesh._members if members is None else sorted(set(members)), self.mesh.max_ranks
-            max_local_experts = max_local_experts or (
-                -(-experts // max_ranks) if spread_over_all or len(starting) == max_ranks else experts
-            )
-            config.device, config.max_local_experts = device_handle.value, max_local_experts
+            starting, max_ranks = self.mesh._members if members is None else ranks_of(members), self.mesh.max_ranks
+            sharing = max_ranks if spread_over_all or len(starting) == max_ranks else 1
+            config.max_local_experts = config.max_local_experts or -(-config.experts // sharing)
+            config.device = device_handle.value
             config.members = _abi.to_list(starting)
             self._handle = Handle(self._open(config, where), self.mesh, device_handle)
         except BaseException:
             self._close_own_mesh()
             raise
-        shape = Shape(max_ranks, max_local_experts, top_k, hidden, max_tokens, dtype, form, layout, alignment or 1)
+        sizes = max_ranks, config.max_local_experts, config.top_k, config.hidden, config.max_tokens
+        shape = Shape(*sizes, dtype, form, layout, config.alignment or 1)
         self._state = State(self._handle, where, shape)
         self.rank, self.device, self.placement = self.mesh.rank, where.torch, self._placement_of(0)
 
@@ -258,7 +261,7 @@ class Group(Closing):
         keep_routes: bool = False,
         differentiable: bool | None = None,
     ) -> Step:
-        table = 0 if placement is None else placement._handle
+        table = 0 if placement is None else handle_of(placement)
         batch = x, ids, weights, scales, valid_tokens, table, tag, wire, scale_layout, slab_rows, keep_routes
         differentiable = (
             needs_gradient(x, weights) if differentiable is None else differentiable and torch.is_grad_enabled()
@@ -295,7 +298,7 @@ class Group(Closing):
             rows: the rows to give the tensors, or each slab. By default they have as many as are needed, or if that
                 is not known, as many as could be.
         """
-        table = 0 if placement is None else placement._handle
+        table = 0 if placement is None else handle_of(placement)
         return _routes.route(self._state, topk_ids, topk_weights, valid_tokens, table, tag, most_tokens, rows)
 
     def empty_routes(self) -> Routes:

@@ -3,16 +3,19 @@
 import _thread
 import ctypes
 import functools
+import numbers
 import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import GeneratorType
+from typing import Any, cast
 
 from . import _abi
 from ._errors import BadInputError, ClosedError, Error, OutOfOrderError, PartialError
+from ._names import in_python
 
 _OUT_OF_ORDER = _abi.STATUSES.index("out_of_order")
 _EXCEPTIONS: dict[str, type[Error]] = {
@@ -65,7 +68,7 @@ def failure(result: Any = None) -> BaseException:
         return raised
     last = lib.last_error().contents
     status = _abi.STATUSES[last.status] if last.status < len(_abi.STATUSES) else "failed"
-    text, causes = last.text.decode(errors="replace"), last.causes
+    text, causes = in_python(last.text.decode(errors="replace")), last.causes
     ranks, tokens = _abi.from_list(last.ranks), _abi.from_list(last.tokens)
     if status == "expired":
         return TimeoutError(text)
@@ -87,39 +90,46 @@ def check(status: int, result: Any = None) -> None:
         raise failure(result)
 
 
-def callback(kind: Any, function: Callable[..., None]) -> Any:
-    """Wraps a function for a call that runs it on the calling thread. That call raises what the function does."""
+def _run_callbacks() -> Generator[int, Any, None]:
+    """Runs each call that it is sent, and any signal handlers that are due. Yields 1 if one has raised, and else 0.
 
-    def guarded(_user: object, *args: Any) -> int:
-        try:
-            function(*args)
-        except BaseException as error:  # noqa: BLE001
-            _raised.setdefault(threading.get_ident(), error)
-            return 1
-        return 0
-
-    return kind(guarded)
-
-
-def _run_signal_handlers() -> Generator[int, object, None]:
-    """Yields 1 if a signal handler has raised, and else 0.
-
-    Python runs handlers on entering its next function, before any `try` in that. A generator resumes inside one.
+    Python runs handlers on entering its next function, before any `try` in that, and ctypes would drop what they raise
+    and leave the callback's result undefined. A generator resumes inside its `try`.
     """
-    interrupted = 0
+    status = 0
     while True:
         try:
-            yield interrupted
             while True:
-                yield 0
+                status = _run((yield status))
         except GeneratorExit:
             return
         except BaseException as error:  # noqa: BLE001
-            _raised[threading.get_ident()], interrupted = error, 1
+            _raised.setdefault(threading.get_ident(), error)
+            status = 1
 
 
-_handlers = _run_signal_handlers()
-next(_handlers)
+def _run(call: BaseException | None) -> int:
+    if call is not None:
+        function, _user, *args = call.args
+        function(*args)
+    return 0
+
+
+def _new_runner() -> "GeneratorType[int, Any, None]":
+    runner = _run_callbacks()
+    next(runner)
+    return cast("GeneratorType[int, Any, None]", runner)
+
+
+def callback(kind: Any, function: Callable[..., object]) -> Any:
+    """Wraps a function for a call that runs it on the calling thread. That call raises what the function does."""
+    # No function of Python's may come between ctypes and the runner, whose `send` takes one argument. So an exception
+    # gathers the arguments, and is sent when ctypes asks it for an integer. The cache, of nothing, only binds `send`.
+    call = type("Call", (BaseException,), {"__index__": functools.lru_cache(0)(_new_runner().send)})
+    return kind(functools.partial(call, function))
+
+
+_handlers = _new_runner()
 _POLL = _abi.Poll(_handlers.send)
 _INTERRUPTIBLE = ctypes.byref(_abi.sized(_abi.Wait, poll=_POLL))
 _main_thread = threading.main_thread().ident
@@ -134,8 +144,11 @@ os.register_at_fork(after_in_child=_adopt_main_thread)
 
 
 def wait() -> Any:
-    """Returns the wait for a call. On the main thread it runs signal handlers, so Ctrl-C ends the call."""
-    return _INTERRUPTIBLE if threading.get_ident() == _main_thread else None
+    """Returns the wait for a call. On the main thread it runs signal handlers, so Ctrl-C ends the call.
+
+    A call from within such a handler runs no others.
+    """
+    return _INTERRUPTIBLE if threading.get_ident() == _main_thread and not _handlers.gi_running else None
 
 
 def wait_for(timeout: float | None) -> Any:
@@ -146,8 +159,8 @@ def wait_for(timeout: float | None) -> Any:
 
 
 def nanoseconds(seconds: float) -> int:
-    if not seconds >= 0:
-        raise BadInputError(f"epmesh: the timeout is {seconds} but must be a number of seconds, at least 0")
+    if not (isinstance(seconds, numbers.Real) and float(seconds) >= 0):
+        raise BadInputError(f"epmesh: the timeout is {seconds!r} but must be a number of seconds, at least 0")
     return max(1, int(min(seconds * 1e9, 2**62)))
 
 

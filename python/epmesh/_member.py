@@ -67,7 +67,7 @@ class Member(Group):
         host: keeps an expert's replicas apart. The default is the machine's name.
         endpoint: carries weights between ranks. Without one, every replica is loaded.
         weights: goes with `endpoint`. `weights(layer, expert)` returns the expert's tensors, to be sent or filled.
-            It makes them if there are none, and the caller keeps them.
+            It makes and keeps them if there are none.
         settings: those of a Group. `members` must all be ready for the group to start when nobody serves yet.
 
     Attributes:
@@ -92,24 +92,23 @@ class Member(Group):
         weights: Callable[[int, int], Sequence[Tensor]] | None = None,
         **settings: Any,
     ) -> None:
-        def load_expert(layer: int, expert: int) -> None:
-            load(layer, expert)
-
         def keep_experts(layer: int, experts: Any) -> None:
             keep(layer, _abi.from_list(experts.contents))
 
         self._endpoint = endpoint
+        self._in_use: list[object] = []  # the memory that `weights` has given during a call
         self._join = _abi.sized(
             _abi.JoinConfig,
             layers=layers,
             min_replicas=min_replicas,
             spare=spare,
             host=host.encode(),
-            load=callback(_abi.Load, load_expert),
+            load=callback(_abi.Load, load),
             keep=callback(_abi.Keep, keep_experts),
         )
         if endpoint is not None and weights is not None:
-            self._join.endpoint, self._join.weights = endpoint._handle.value, weights_callback(endpoint, weights)
+            self._join.endpoint = endpoint._handle.value
+            self._join.weights = weights_callback(endpoint, weights, self._in_use)
         elif endpoint is not None or weights is not None:
             raise BadInputError("epmesh: endpoint and weights go together: give both, or neither")
         super().__init__(peers, max_local_experts=max_local_experts, **settings)
@@ -121,6 +120,7 @@ class Member(Group):
             mesh = self.mesh._handle.value
             handle = opened(lambda group: lib.join(mesh, byref(self._join), wait(), group, byref(result)))
             self.latest = _result(result.contents)
+        self._in_use.clear()
         return handle
 
     def sync(self, value: bytes = b"", *, rebalance: bool = False, leave: bool = False) -> SyncResult:
@@ -139,6 +139,7 @@ class Member(Group):
         with block(_abi.SyncResult) as result:
             check(lib.sync(self._handle.value, byref(request), wait(), byref(result)))
             self.latest = _result(result.contents)
+        self._in_use.clear()
         return self.latest
 
     def waiting(self) -> list[int]:

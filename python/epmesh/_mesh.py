@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
+def ranks_of(listed: Iterable[int]) -> list[int]:
+    return sorted({_abi.integer("a rank", rank) for rank in _abi.entries(listed)})
+
+
 class Closing:
     """A context manager that closes itself. Closing again does nothing, and any thread may do it."""
 
@@ -80,8 +84,9 @@ class Mesh(Closing):
             raise BadInputError("epmesh: a process group gives rank and ranks itself: leave them out, or give a store")
         else:
             place, rank, ranks = of_process_group(peers)
-        self._members = list(range(ranks)) if isinstance(ranks, int) else sorted(set(ranks))
-        self.rank, self.max_ranks = rank, max_ranks or max(self._members, default=0) + 1
+        self._members = ranks_of(ranks) if isinstance(ranks, Iterable) else list(range(_abi.integer("ranks", ranks)))
+        self.rank = _abi.integer("rank", rank)
+        self.max_ranks = _abi.integer("max_ranks", max_ranks or max(self._members, default=0) + 1)
         where = _device.find(device)
         gpu = where.open() if where.on_gpu else None
         config = _abi.sized(

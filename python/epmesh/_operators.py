@@ -8,6 +8,7 @@ rank, even on one whose experts have had no rows, and so have outputs that depen
 """
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,10 +23,15 @@ from ._step import EagerStep
 
 library: Any = torch.library  # whose names differ between versions
 
+# The operators keep state on the host, so the compiler must not put them in CUDA graphs of its own.
+_OPTIONS: dict[str, Any] = {"mutates_args": ()}
+if "tags" in inspect.signature(library.custom_op).parameters and hasattr(torch.Tag, "cudagraph_unsafe"):
+    _OPTIONS["tags"] = (torch.Tag.cudagraph_unsafe,)
+
 
 def _operator(name: str) -> Callable[[Callable[..., Any]], Any]:
     def define(function: Callable[..., Any]) -> Any:
-        operator = library.custom_op(f"epmesh::{name}", function, mutates_args=())
+        operator = library.custom_op(f"epmesh::{name}", function, **_OPTIONS)
         if hasattr(operator, "register_effect"):
             operator.register_effect(library.EffectType.ORDERED)
         else:  # where it was before PyTorch 2.10
@@ -83,7 +89,7 @@ def _count_rows(key: str, memory: Tensor) -> Tensor:
 
 
 # It is apart from route, because Inductor cannot lower an effect whose shape depends on data.
-count_rows = library.custom_op("epmesh::count_rows", _count_rows, mutates_args=())
+count_rows = library.custom_op("epmesh::count_rows", _count_rows, **_OPTIONS)
 count_rows.register_fake(lambda key, memory: memory.new_empty((library.get_ctx().new_dynamic_size(), 0)))
 
 dispatch_along = _operator("dispatch_along")(_along.dispatch)
@@ -163,7 +169,9 @@ def combine_along(
     tag: int,
     link: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    return _along.combine(key, memory, outputs, weights, kept_weights, weighted, addend, row_values, tokens, wire, tag)
+    return _along.combine(
+        key, memory, outputs, weights, kept_weights, weighted, addend, row_values, tokens, wire, tag, zero_unused=True
+    )
 
 
 @combine_along.register_fake  # type: ignore[untyped-decorator]
@@ -247,8 +255,8 @@ def send_dispatch(
     step = EagerStep(
         state, False, x, ids, weights, scales, valid_tokens, placement, tag, wire, scale_layout, slab_rows, keep
     )
-    state.traced_steps[step.ticket] = step
-    return torch.tensor(step.ticket, dtype=torch.int64, device="cpu")
+    state.traced_steps[step._ticket] = step
+    return torch.tensor(step._ticket, dtype=torch.int64, device="cpu")
 
 
 send_dispatch.register_fake(_fake_ticket)
@@ -293,7 +301,7 @@ def receive(
         for copy in by_row[:2]:
             if copy is not None:
                 (copy.view(torch.uint8) if copy.element_size() == 1 else copy).masked_fill_(copies[2][..., :1] < 0, 0)
-    memory = state.device.empty([0], torch.uint8) if step.memory is None else step.memory
+    memory = state.device.empty([0], torch.uint8) if step._memory is None else step._memory
     five: Five = copies[0], copies[1], copies[2], copies[3], copies[4]
     return *five, *_copy_index(state, step.counts, step.offsets, rows is not None), memory
 
@@ -319,7 +327,7 @@ receive.register_autograd(_dispatch_along_backward, setup_context=_setup_receive
 
 def _fit(step: EagerStep, outputs: Tensor) -> Tensor:
     """Compiled code has the rows of the largest step, and on a CPU the library takes only those in use."""
-    if not step.received:
+    if not step._received:
         raise OutOfOrderError("epmesh: the step has not been received")
     used = len(step.sources)
     if outputs.dim() == 0 or len(outputs) < used:
@@ -351,7 +359,10 @@ def combine(
     link: Tensor | None,
 ) -> Tensor:
     step = step_of(key, ticket)
-    return step.combine(_fit(step, outputs), topk_weights=None if kept_weights else weights, addend=addend)
+    outputs = _fit(step, outputs)
+    # The library writes only the valid rows, and a NaN in the others would get into the gradients of later layers.
+    out = _along.allocate_sums(State.of(key), outputs, tokens, False)[0].zero_() if step._has_valid_tokens else None
+    return step.combine(outputs, topk_weights=None if kept_weights else weights, addend=addend, out=out)
 
 
 @combine.register_fake  # type: ignore[untyped-decorator]

@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _abi
 from ._device import Device
+from ._errors import BadInputError
 from ._library import block, check, lib
 
 
@@ -38,6 +39,12 @@ class Placement:
     def set(self, table: Sequence[Sequence[int]]) -> None:
         """Replaces the table, between steps. A GPU first waits for its stream, and captured graphs follow."""
         check(lib.placement_set(self._handle, byref(_abi.to_table(table)), self._device.stream()))
+
+
+def handle_of(placement: Placement) -> int:
+    if not isinstance(placement, Placement):
+        raise BadInputError(f"epmesh: placement is {type(placement).__name__} but must be from Group.new_placement")
+    return placement._handle
 
 
 def plan(

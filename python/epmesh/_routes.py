@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import _along, _operators
+from ._device import require
 from ._errors import BadInputError, PartialError
 from ._state import ScaleLayout, State, Wire, scales_by_row
 
@@ -97,7 +98,7 @@ class Routes:
         tag: int = 0,
     ) -> Rows:
         """Sends each token's row to its experts. The arguments are as in Group.dispatch, but x may have any width."""
-        state = self._state
+        state, x = self._state, require("x", x)
         form = state.shape.format_of(wire, scale_layout, x, scales)
         check_differentiable(form.wire, x)
         weights = self._weights if topk_weights is None else topk_weights
@@ -177,6 +178,7 @@ class Routes:
         tag: int,
         finish: Callable[[tuple[Tensor, Tensor]], T],
     ) -> T:
+        outputs = require("outputs", outputs)
         args = self._state.key, self._memory, outputs, weights, kept, weighted, addend, values, self._tokens, wire, tag
         link = self._link
         if not torch.compiler.is_compiling() and not needs_gradient(outputs, weights, addend, values, link):
@@ -196,10 +198,12 @@ def route(
     most_tokens: int,
     rows: int,
 ) -> Routes:
-    shape, batched = state.shape, state.shape.layout == "batched"
+    if rows < 0:
+        raise BadInputError(f"epmesh: rows is {rows} but must be 0 or more")
+    ids, shape, batched = require("topk_ids", ids), state.shape, state.shape.layout == "batched"
     bound = shape.most_rows(most_tokens or shape.max_tokens, rows) if batched or not rows else [rows]
     counted = not batched and not rows and not most_tokens
-    plain_weights = None if weights is None else weights.detach()
+    plain_weights = None if weights is None else require("topk_weights", weights).detach()
     args = state.key, ids, plain_weights, valid_tokens, placement, tag, most_tokens, rows if batched else 0
 
     if torch.compiler.is_compiling():

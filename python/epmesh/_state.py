@@ -98,6 +98,8 @@ class KeptRoutes(NamedTuple):
     handle: int
     experts: int  # that this rank had
     rows: int  # or -1 if only the GPU knows
+    stream: int = 0  # that their memory was allocated on
+    has_valid_tokens: bool = False
 
 
 class State:
@@ -114,6 +116,7 @@ class State:
         self.hold: Handle | None = hold(handle.value)
         self.views: dict[bytes, tuple[Tensor, torch.Size]] = {}
         self.open_steps: set[int] = set()
+        self._close = weakref.finalize(self, _close, handle, self.open_steps)
         self.traced_steps: dict[int, EagerStep] = {}
         self.routes: dict[int, KeptRoutes] = {}  # by the address of the memory
         self._routes_head = self._routes_bytes(0)
@@ -126,9 +129,7 @@ class State:
         return state
 
     def close(self) -> None:
-        self.handle.close()
-        for step in list(self.open_steps):  # each would keep the memory until its next call
-            lib.discard(step)
+        self._close()
         self.hold, self.views, self.traced_steps = None, {}, {}
 
     def new_view(self, described: bytes) -> Tensor | None:
@@ -153,9 +154,12 @@ class State:
         """Returns memory for the routes of so many tokens, which in compiled code may be a symbol."""
         return self.device.empty((self._routes_head + tokens * self._routes_per_token,), torch.uint8)
 
-    def keep_routes(self, memory: Tensor, routes: _abi.Routes) -> tuple[Tensor, Tensor]:
+    def keep_routes(
+        self, memory: Tensor, routes: _abi.Routes, stream: int, has_valid_tokens: bool
+    ) -> tuple[Tensor, Tensor]:
         """Makes routes last as long as their memory, by which they are then known. Returns their counts and offsets."""
-        address, entry = memory.data_ptr(), KeptRoutes(routes.handle, routes.counts.shape[0], routes.rows)
+        address = memory.data_ptr()
+        entry = KeptRoutes(routes.handle, routes.counts.shape[0], routes.rows, stream, has_valid_tokens)
         self.routes[address] = entry
         storage = memory.untyped_storage()
         not_at_exit(weakref.finalize(storage, _forget_routes, self.routes, address, entry, Handle(routes.handle)))
@@ -167,10 +171,13 @@ class State:
         return counts, offsets
 
     def find_routes(self, memory: Tensor | None) -> KeptRoutes:
+        """Returns the routes for a call on the current stream."""
         if memory is None:
             return KeptRoutes(0, self.shape.max_local_experts, 0)
         if (entry := self.routes.get(memory.data_ptr())) is None:
             raise BadInputError("epmesh: the memory of the routes has been moved: it must stay where it is")
+        if entry.stream != self.device.stream():
+            self.device.record_stream(memory)
         return entry
 
     def allocate(self, rows: list[int], form: Format, hidden: int, weights: bool) -> list[Tensor]:
@@ -197,6 +204,12 @@ class State:
             empty([*rows, shape.top_k] if shape.layout == "per-token" else [0], torch.int32),
             empty([*rows, shape.slot_width()] if weights else [0], torch.float32),
         ]
+
+
+def _close(group: Handle, open_steps: set[int]) -> None:
+    group.close()
+    for step in list(open_steps):  # each would keep the memory until its next call
+        lib.discard(step)
 
 
 def _forget_routes(known: dict[int, KeptRoutes], address: int, entry: KeptRoutes, handle: Handle) -> None:

@@ -25,6 +25,7 @@ _NEW_STEP = bytes(_abi.sized(_abi.Step))
 _StepBytes = ctypes.c_char * len(_NEW_STEP)
 _HANDLE = struct.Struct(f"{_abi.Step.handle.offset}xQ").unpack_from
 _LEFT_OUT = bytes(TENSOR_BYTES)
+_READ_ONLY = frozenset({"counts", "offsets", "sources"})  # the library reads these again
 _PLACES = {
     name: slice(getattr(_abi.Step, name).offset, getattr(_abi.Step, name).offset + TENSOR_BYTES)
     for name, kind, *_ in _abi.Step._fields_
@@ -36,7 +37,8 @@ class Step(ABC):
     """One dispatch and its combine. It ends in `combine`, `abandon` or `discard`.
 
     The tensors are the group's own memory, which later steps use again: they hold this step's rows from `receive`
-    until it ends. A step that is differentiable, or in compiled code, has tensors of its own instead.
+    until it ends. A step that is differentiable, or in compiled code, has tensors of its own instead. `counts`, `offsets`
+    and `sources` are read-only.
 
     On a CPU they have the rows and experts that the step uses. On a GPU, in compiled code and before `receive`, they
     have as many as any step could, and the spare counts are 0. In the batched layout, [rows] stands for
@@ -126,7 +128,7 @@ class Step(ABC):
             outputs: the experts' outputs, if they are not in `output`, whose type and shape they have.
             topk_weights: float32 [tokens, top_k], in place of the dispatch's. It needs the exact combine.
             addend: the last term of each sum before rounding, such as a shared expert's output. It may be `out`.
-            out: where to write the result.
+            out: where to write the result. Rows beyond `valid_tokens` are not written, or 0 if differentiable.
         """
 
     @abstractmethod
@@ -141,7 +143,10 @@ class Step(ABC):
 class EagerStep(Step):
     """A step whose calls go straight to the library. Each takes the current stream."""
 
-    __slots__ = ("_described", "_output", "_state", "_tokens", "handle", "kept", "memory", "received", "weights")
+    __slots__ = (
+        "_described", "_handle", "_has_valid_tokens", "_in_use", "_kept", "_memory", "_output", "_read_only",
+        "_received", "_state", "_stream", "_tokens", "_weights",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -162,21 +167,24 @@ class EagerStep(Step):
         describe = state.device.describe
         copies: list[Tensor] = []
         described_x = describe("x", x, copies)
-        self._state, self._tokens, self.received = state, 0 if x is None else x.shape[0], receive
+        self._state, self._tokens, self._received = state, 0 if x is None else x.shape[0], receive
         self._output: Tensor | None = None
-        self.memory = state.routes_memory(self._tokens) if keep else None
-        self.kept: tuple[Tensor, Tensor, list[int]] | None = None  # the routes' counts, offsets and rows
-        self.weights = weights
+        self._memory = state.routes_memory(self._tokens) if keep else None
+        self._kept: tuple[Tensor, Tensor, list[int]] | None = None  # the routes' counts, offsets and rows
+        self._weights, self._has_valid_tokens = weights, valid_tokens is not None
+        self._read_only: list[tuple[str, Tensor, int]] = []  # those given out, with their versions
+        self._in_use: object = None  # the caller's tensors that the library may still read
+        self._stream = state.device.stream()
         batch = _pack_batch(
             described_x,
             describe("topk_ids", ids, copies),
             describe("topk_weights", weights, copies),
-            state.device.stream(),
+            self._stream,
             tag,
             placement,
             b"" if scales is None else describe("scales", scales, copies),
             b"" if valid_tokens is None else describe("valid_tokens", valid_tokens, copies),
-            describe("memory", self.memory) if keep else b"",
+            describe("memory", self._memory) if keep else b"",
             state.shape.format_of(wire, scale_layout, x, scales).packed() if wire or scale_layout else b"",
             slab_rows,
             weights is None and self._tokens > 0,
@@ -186,12 +194,12 @@ class EagerStep(Step):
             status = lib.dispatch(state.handle.value, batch, wait(), self._described)
         else:
             status = lib.send_dispatch(state.handle.value, batch, self._described)
-        self.handle: int = _HANDLE(self._described)[0]
-        if self.handle:
-            state.open_steps.add(self.handle)
+        self._handle: int = _HANDLE(self._described)[0]
+        if self._handle:
+            state.open_steps.add(self._handle)
         if failed(status):
             error = failure()
-            if self.handle:  # it has been sent, but the caller gets no step to go on with
+            if self._handle:  # it has been sent, but the caller gets no step to go on with
                 state.close()
             raise error
         if keep and receive:
@@ -204,8 +212,19 @@ class EagerStep(Step):
         known = self._state.views.get(described)
         # A caller's write may have resized the tensor, or given it a history.
         if known is not None and not known[0].requires_grad and known[0].shape == known[1]:
-            return known[0]
-        return self._state.new_view(described) if described != _LEFT_OUT else None
+            tensor: Any = known[0]
+        else:
+            tensor = self._state.new_view(described) if described != _LEFT_OUT else None
+        if name in _READ_ONLY:
+            self._read_only.append((name, tensor, tensor._version))
+        return tensor
+
+    def _current_stream(self) -> int:
+        device = self._state.device
+        stream = device.stream()
+        if stream != self._stream and self._memory is not None:
+            device.record_stream(self._memory)
+        return stream
 
     @property
     def output(self) -> Tensor:
@@ -214,9 +233,9 @@ class EagerStep(Step):
         return self._output
 
     @property
-    def ticket(self) -> int:
+    def _ticket(self) -> int:
         """The handle as an int64, which a tensor can hold."""
-        return self.handle - 2**63
+        return self._handle - 2**63
 
     def _check(self, status: int, result: Tensor | None = None) -> None:
         if not failed(status):
@@ -229,28 +248,32 @@ class EagerStep(Step):
         raise error
 
     def _keep_routes(self) -> None:
-        if self.memory is not None:
+        if self._memory is not None:
             routes = _abi.sized(_abi.Routes)
-            self._check(lib.step_routes(self.handle, ctypes.byref(routes)))
-            self.kept = (*self._state.keep_routes(self.memory, routes), list(self.input.shape[:-1]))
+            self._check(lib.step_routes(self._handle, ctypes.byref(routes)))
+            index = self._state.keep_routes(self._memory, routes, self._stream, self._has_valid_tokens)
+            self._kept = (*index, list(self.input.shape[:-1]))
 
     @property
     def routes(self) -> Routes:
         from ._routes import Routes  # whose operators need this module
 
-        if self.kept is None:
+        if self._kept is None:
             raise OutOfOrderError("epmesh: a step has routes only if it has keep_routes=True, and has been received")
-        weights = None if self.weights is None else self.weights.detach()
-        return Routes(self._state, self.memory, self._tokens, weights, *self.kept)
+        weights = None if self._weights is None else self._weights.detach()
+        return Routes(self._state, self._memory, self._tokens, weights, *self._kept)
 
     def receive(self) -> None:
         described = _StepBytes.from_buffer_copy(_NEW_STEP)
-        self._check(lib.receive(self.handle, self._state.device.stream(), wait(), described))
-        self._described, self._output, self.received = described, None, True
+        self._check(lib.receive(self._handle, self._current_stream(), wait(), described))
+        self._described, self._output, self._received = described, None, True
         self._keep_routes()
 
     def _bound(self, outputs: Tensor | None, copies: list[Tensor]) -> bytes:
         """Describes the caller's outputs, unless they are the step's own."""
+        for name, tensor, version in self._read_only:
+            if tensor._version != version:
+                raise BadInputError(f"epmesh: the step's {name} has been changed in place: abandon it, and use a clone")
         own = self._output
         written = own if outputs is None else outputs
         if written is not None and getattr(written, "requires_grad", False) and torch.is_grad_enabled():
@@ -265,8 +288,8 @@ class EagerStep(Step):
 
     def send_combine(self, outputs: Tensor | None = None) -> None:
         copies: list[Tensor] = []
-        result = _pack_result(b"", self._state.device.stream(), self._bound(outputs, copies), b"", b"")
-        self._check(lib.send_combine(self.handle, result))
+        result = _pack_result(b"", self._current_stream(), self._bound(outputs, copies), b"", b"")
+        self._check(lib.send_combine(self._handle, result))
 
     def combine(
         self,
@@ -284,25 +307,27 @@ class EagerStep(Step):
             raise BadInputError("epmesh: out requires a gradient, which a write from outside autograd would spoil")
         result = _pack_result(
             device.describe("out", out),
-            device.stream(),
+            self._current_stream(),
             self._bound(outputs, copies),
             b"" if topk_weights is None else device.describe("topk_weights", topk_weights, copies),
             b"" if addend is None else device.describe("addend", addend, copies),
         )
-        self._check(lib.combine(self.handle, result, wait()), out)
+        # If this call is interrupted, the next still reads its outputs.
+        self._in_use = self._in_use, outputs, copies
+        self._check(lib.combine(self._handle, result, wait()), out)
         self._end()
         return out
 
     def abandon(self) -> None:
-        self._check(lib.abandon(self.handle, self._state.device.stream(), wait()))
+        self._check(lib.abandon(self._handle, self._current_stream(), wait()))
         self._end()
 
     def discard(self) -> None:
-        self._check(lib.discard(self.handle))
+        self._check(lib.discard(self._handle))
         self._end()
 
     def _end(self) -> None:
-        self._described = self._output = None
-        self._state.open_steps.discard(self.handle)
+        self._described = self._output = self._in_use = None
+        self._state.open_steps.discard(self._handle)
         if self._state.traced_steps:
-            self._state.traced_steps.pop(self.ticket, None)
+            self._state.traced_steps.pop(self._ticket, None)

@@ -6,14 +6,15 @@ import torch
 from torch import Tensor
 
 from . import _operators
-from ._errors import BadInputError, OutOfOrderError
+from ._device import require
+from ._errors import BadInputError, OutOfOrderError, PartialError
 from ._routes import Routes, check_differentiable
 from ._state import State, scales_by_row
 from ._step import Step
 
 
-def _detached(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.detach()
+def _detached(name: str, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else require(name, tensor).detach()
 
 
 class TracedStep(Step):
@@ -37,19 +38,20 @@ class TracedStep(Step):
     ) -> None:
         if x is None:
             raise BadInputError("epmesh: a step that is compiled or differentiable needs tensors: give them 0 rows")
+        x = require("x", x)
         form = state.shape.format_of(wire, scale_layout, x, scales)
         if differentiable:
             check_differentiable(form.wire, x)
         else:
-            x, weights = x.detach(), _detached(weights)
+            x, weights = x.detach(), _detached("topk_weights", weights)
         self._state, self._form, self._tag, self._slab_rows = state, form, tag, slab_rows
-        self._x, self._scales, self._weights = x, _detached(scales), weights
+        self._x, self._scales, self._weights = x, _detached("scales", scales), weights
         self._keep, self._differentiable = keep or differentiable, differentiable
         self._tensors: dict[str, Any] = {}
         self._output: Tensor | None = None
         self._ticket: Tensor = _operators.send_dispatch(
-            state.key, x.detach(), ids, _detached(weights), self._scales, valid_tokens, placement, tag, form.wire,
-            form.scale_layout, slab_rows, self._keep,
+            state.key, x.detach(), _detached("topk_ids", ids), _detached("topk_weights", weights), self._scales,
+            valid_tokens, placement, tag, form.wire, form.scale_layout, slab_rows, self._keep,
         )  # fmt: skip
 
     def _tensor(self, name: str) -> Any:
@@ -93,8 +95,16 @@ class TracedStep(Step):
             "link": weights,
         }
 
+    def _outputs(self, given: Tensor | None) -> Tensor:
+        if given is None:
+            return self.output
+        shape = [*self.input.shape[:-1], self._state.shape.hidden]
+        if not torch.compiler.is_compiling() and list(require("outputs", given).shape) != shape:
+            raise BadInputError(f"epmesh: outputs is {list(given.shape)} but the step's is {shape}")
+        return given
+
     def send_combine(self, outputs: Tensor | None = None) -> None:
-        outputs = self.output if outputs is None else outputs
+        outputs = self._outputs(outputs)
         self._ticket = _operators.send_combine(self._state.key, self._ticket, outputs.detach())
         self._output = outputs
 
@@ -106,16 +116,24 @@ class TracedStep(Step):
         addend: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        outputs, link = self.output if outputs is None else outputs, self._tensor("link")
-        weights = self._weights if topk_weights is None and self._state.shape.layout != "per-token" else topk_weights
+        outputs, link, shape = self._outputs(outputs), self._tensor("link"), self._state.shape
+        wanted = shape.dtype, [self._x.shape[0], shape.hidden]
+        if out is not None and (require("out", out).dtype, list(out.shape)) != wanted:
+            raise BadInputError(f"epmesh: out is {out.dtype} {list(out.shape)} but must be {wanted[0]} {wanted[1]}")
+        weights = self._weights if topk_weights is None and shape.layout != "per-token" else topk_weights
         if not self._differentiable:
-            outputs, weights, addend = outputs.detach(), _detached(weights), _detached(addend)
+            outputs, weights, addend = outputs.detach(), _detached("topk_weights", weights), _detached("addend", addend)
         elif not link.requires_grad and not torch.compiler.is_compiling():
             link = link.detach().requires_grad_()  # a rank whose experts have had no rows has a backward pass too
-        y: Tensor = _operators.combine(
-            self._state.key, self._ticket, outputs, weights, topk_weights is None, addend, self._x.shape[0],
-            self._tensor("memory"), self._tag, link,
-        )  # fmt: skip
+        try:
+            y: Tensor = _operators.combine(
+                self._state.key, self._ticket, outputs, weights, topk_weights is None, addend, self._x.shape[0],
+                self._tensor("memory"), self._tag, link,
+            )  # fmt: skip
+        except PartialError as error:
+            if out is not None:
+                error.result = out.copy_(error.result)
+            raise
         return y if out is None else out.copy_(y)
 
     def abandon(self) -> None:

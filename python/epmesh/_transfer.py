@@ -25,17 +25,24 @@ _DTYPES = {
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
+def _memory_of(tensors: Iterable[Tensor]) -> list[object]:
+    """Returns what keeps memory alive. A tensor does not if it is given other data, as by Module.to."""
+    return [tensor.untyped_storage() for tensor in tensors]
+
+
 class Request:
     """A transfer that goes on in the background. It keeps its tensors, which must be left alone until it is done."""
 
     def __init__(self, handle: int, endpoint: Endpoint, tensors: Sequence[Tensor]) -> None:
-        self._handle = Handle(handle, tensors, endpoint._handle)
+        self._memory = _memory_of(tensors)
+        self._handle = Handle(handle, self._memory, endpoint._handle)
         endpoint._keep_until_done(self)
 
     def wait(self, timeout: float | None = None) -> int:
         """Returns the bytes that were moved. After a TimeoutError the transfer goes on."""
         moved = ctypes.c_int64()
         check(lib.request_wait(self._handle.value, wait_for(timeout), byref(moved)))
+        self._memory.clear()
         return moved.value
 
     def done(self) -> bool:
@@ -57,7 +64,7 @@ class Region(Closing):
     """
 
     def __init__(self, region: _abi.Region, tensor: Tensor, endpoint: Endpoint) -> None:
-        self._handle = Handle(region.handle, tensor, endpoint._handle)
+        self._handle = Handle(region.handle, _memory_of([tensor]), endpoint._handle)
         self.tensor, self.descriptor = tensor, bytes(region.descriptor)
 
 
@@ -94,7 +101,7 @@ class Endpoint(Closing):
     def _buffers(self, tensors: Iterable[Tensor]) -> list[_abi.Buffer]:
         buffers, used = [], set()
         for tensor in tensors:
-            if not tensor.is_contiguous():
+            if not _device.require("a buffer", tensor).is_contiguous():
                 raise BadInputError(f"epmesh: a tensor has the strides {tensor.stride()} but must be contiguous")
             gpu, handle = next(((gpu, h.value) for gpu, h in self._gpus if gpu.has(tensor)), (None, 0))
             if gpu is not None:
@@ -107,7 +114,7 @@ class Endpoint(Closing):
         return buffers
 
     def _post(self, call: Any, rank: int, tag: int, tensor: Tensor) -> Request:
-        (buffer,) = self._buffers([tensor])
+        rank, tag, (buffer,) = _abi.integer("rank", rank), _abi.integer("tag", tag, False), self._buffers([tensor])
         return Request(opened(call, self._handle.value, rank, tag, byref(buffer)), self, [tensor])
 
     def isend(self, tensor: Tensor, rank: int, *, tag: int = 0) -> Request:
@@ -120,7 +127,7 @@ class Endpoint(Closing):
 
     def allocate(self, size: int) -> Region:
         """Returns a region of so many zeroed bytes on the CPU. The transport reaches it directly, so it is fastest."""
-        region = _abi.sized(_abi.Region)
+        region, size = _abi.sized(_abi.Region), _abi.integer("size", size)
         check(lib.region_alloc(self._handle.value, size, byref(region)))
         tensor = _device.find("cpu").borrow(region.buffer.data, size, torch.uint8, hold(region.handle))
         return Region(region, tensor, self)
@@ -142,7 +149,7 @@ class Endpoint(Closing):
             descriptors[descriptor] = ctypes.pointer(_abi.Descriptor.from_buffer_copy(descriptor))
         array = (_abi.Block * len(blocks))(
             *(
-                _abi.Block(buffer, descriptors[descriptor], offset)
+                _abi.Block(buffer, descriptors[descriptor], _abi.integer("an offset", offset))
                 for buffer, (_, descriptor, offset) in zip(self._buffers(tensors), blocks, strict=True)
             )
         )
@@ -168,16 +175,15 @@ class Endpoint(Closing):
 
     def wait_notification(self, rank: int | None = None, *, timeout: float | None = None) -> tuple[int, bytes]:
         """Returns the oldest notification from a rank, or from any, with the rank that sent it."""
+        source = -1 if rank is None else _abi.integer("rank", rank)
         with block(_abi.Notification) as got:
-            check(
-                lib.await_notification(self._handle.value, -1 if rank is None else rank, wait_for(timeout), byref(got))
-            )
+            check(lib.await_notification(self._handle.value, source, wait_for(timeout), byref(got)))
             return got.contents.rank, _abi.from_bytes(got.contents.message)
 
     def broadcast(self, ring: Sequence[int], tensors: Mapping[str, Tensor], *, tag: int = 0) -> None:
         """Sends tensors from this rank, the ring's first, and returns when all others have taken them."""
         for name, tensor in tensors.items():
-            if tensor.dtype not in _DTYPE_NAMES:
+            if _device.require(name, tensor).dtype not in _DTYPE_NAMES:
                 raise BadInputError(
                     f"epmesh: {name} is {tensor.dtype}, which a broadcast cannot name: view it as uint8"
                 )
@@ -213,13 +219,13 @@ class Endpoint(Closing):
         return received
 
 
-def weights_callback(endpoint: Endpoint, weights: Callable[[int, int], Sequence[Tensor]]) -> Any:
-    """Returns a join's callback for the memory of an expert."""
-    latest: list[Any] = []
+def weights_callback(endpoint: Endpoint, weights: Callable[[int, int], Sequence[Tensor]], in_use: list[object]) -> Any:
+    """Returns a join's callback for the memory of an expert, which adds that to a list."""
 
     def give(layer: int, expert: int, buffers: Any, count: Any) -> None:
-        described = endpoint._buffers(weights(layer, expert))
-        latest[:] = [(_abi.Buffer * len(described))(*described)]
-        buffers[0], count[0] = latest[0], len(described)
+        tensors = list(weights(layer, expert))
+        array = (_abi.Buffer * len(tensors))(*endpoint._buffers(tensors))
+        in_use.extend([array, *_memory_of(tensors)])
+        buffers[0], count[0] = array, len(tensors)
 
     return callback(_abi.Weights, give)

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import epmesh
@@ -23,6 +24,23 @@ from torch import Tensor
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 LIMIT_SECONDS = 300
+
+
+def when_waiting(action: Callable[[], object]) -> None:
+    """Does something in a signal handler, once the main thread is waiting within the library."""
+
+    def handler(_: int, frame: FrameType | None) -> None:
+        if frame is not None and frame.f_code.co_name == "_run_callbacks":
+            action()
+        else:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+    signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+
+def signal_when_waiting(number: int) -> None:
+    when_waiting(lambda: signal.raise_signal(number))
 
 
 def has_gpu() -> bool:

@@ -1,10 +1,10 @@
 """Stands in for torch.cuda, so that the package's GPU path runs on the PTX simulator under a PyTorch with no CUDA.
 
-It replaces one class of the package's, Cuda. A simulated tensor calls itself a CPU tensor, but has an address on the
+It replaces the calls to torch.cuda in the package's class Cuda. A simulated tensor calls itself a CPU tensor, but has an address on the
 simulated GPU, which the host cannot read. PyTorch's own operators run on copies.
 
 So it shows the calls that the package makes, their streams, their shapes on a GPU and their capture. It cannot show
-the class Cuda itself, torch.cuda.graph, the caching allocator, or that anything is asynchronous.
+those calls themselves, torch.cuda.graph, the caching allocator, or that anything is asynchronous.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ class Simulator(_device.Cuda):
         self._free = self._made("alloc", c_int64(_ARENA_BYTES))  # in one piece, because a capture cannot allocate
         self._end = self._free + _ARENA_BYTES
         self._storages: set[int] = set()
+        self.recorded: set[tuple[int, int]] = set()  # an address, and another stream that has used it
 
     def _call(self, name: str, *args: Any) -> None:
         _library.check(getattr(_library._load(), f"epmesh_sim_{name}")(c_uint64(self._handle.value), *args))
@@ -49,6 +50,9 @@ class Simulator(_device.Cuda):
     def synchronize(self) -> None:
         self._call("synchronize", c_void_p(self._stream))
 
+    def record_stream(self, tensor: Tensor) -> None:
+        self.recorded.add((tensor.data_ptr(), self._stream))
+
     def has(self, tensor: Tensor) -> bool:
         return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() in self._storages
 
@@ -65,7 +69,8 @@ class Simulator(_device.Cuda):
 
     def borrow(self, address: int, count: int, dtype: torch.dtype, owner: object) -> Tensor:
         self._storages.add(address)
-        return _device.Device.borrow(self, address, count, dtype, owner)
+        with _disable_current_modes():
+            return super().borrow(address, count, dtype, owner)
 
     # What the tests would ask of torch.cuda.
 

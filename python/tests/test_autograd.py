@@ -128,6 +128,44 @@ def test_a_rank_whose_experts_get_nothing_takes_part_in_the_backward_pass(cpu: J
     cpu.run(2, main)
 
 
+def test_rows_beyond_the_valid_tokens_have_results_and_gradients_of_zero(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
+        with rank.group() as group:
+            x, ids, weights = batch(0, 6)
+            valid, needed = torch.tensor([3], dtype=torch.int32), (x.requires_grad_(), weights.requires_grad_())
+            step = group.dispatch(x, ids, weights, valid_tokens=valid)
+            results = [step.combine(step.input)]
+            routes = group.route(ids, weights, valid_tokens=valid)
+            results.append(routes.combine(routes.dispatch(x).input))
+            for y in results:
+                for rows in y, *torch.autograd.grad(y[:3].sum(), needed):
+                    assert rows[:3].any() and not rows[3:].any()
+
+    cpu.run(1, main)
+
+
+def test_a_differentiable_step_refuses_wrong_shapes_and_fills_out_after_a_failure(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        group, mine = rank.group(), batch(1, 8)
+        group.barrier()
+        if rank.number == 0:
+            group.mask([1])
+            step, out = group.dispatch(*mine, differentiable=True), torch.zeros_like(mine.x)
+            wrong: list[dict[str, Any]] = [{"outputs": torch.zeros(50, HIDDEN).bfloat16()}, {"out": out.float()}]
+            for arguments in wrong:
+                with pytest.raises(epmesh.BadInputError, match=f"{next(iter(arguments))} is"):
+                    step.combine(**arguments)
+            with pytest.raises(epmesh.PartialError) as caught:
+                step.combine(run_experts(step.input, step.offsets, [0, 1, 2]), out=out)
+            whole = (mine.ids < 3).all(1)
+            assert caught.value.result is out and whole.any()
+            assert_same(out[whole], expected(mine)[whole])
+        rank.meet("done")
+
+    cpu.run(2, main)
+
+
 def test_a_quantised_wire_refuses_tokens_that_need_a_gradient(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         with rank.group(wire="fp8") as group:

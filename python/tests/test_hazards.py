@@ -1,21 +1,26 @@
 """The library brings a Go runtime and UCX into the interpreter. Neither may get in its way."""
 
+import _thread
 import ctypes
 import ctypes.util
+import functools
 import gc
+import operator
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 import epmesh
 import pytest
 import torch
-from ranks import Job, Rank
+from epmesh import _abi, _dlpack, _library
+from ranks import Job, Rank, signal_when_waiting, when_waiting
 from reference import HIDDEN, assert_same, batch, expected, run_experts
 
 
@@ -23,19 +28,19 @@ def is_loaded() -> bool:
     return "libepmesh" in Path("/proc/self/maps").read_text()
 
 
-def is_mapped(address: int) -> bool:
-    spans = (line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
-    return any(int(start, 16) <= address < int(end, 16) for start, end in spans)
+def mapping_of(address: int) -> str | None:
+    """Returns the line of the memory map that has an address. Another mapping may soon take a freed one's place."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = line.split()[0].split("-")
+        if int(start, 16) <= address < int(end, 16):
+            return line
+    return None
 
 
 def take_step(group: epmesh.Group) -> None:
     mine = batch(group.rank, 4)
     step = group.dispatch(*mine)
     assert_same(step.combine(run_experts(step.input, step.offsets, group.placement.local())), expected(mine))
-
-
-def signal_soon(number: int) -> None:
-    threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
 
 
 def test_importing_loads_nothing_and_a_fork_after_loading_gets_an_error(cpu: Job) -> None:
@@ -75,7 +80,7 @@ def test_ctrl_c_ends_a_wait_and_the_halves_go_on_after_it(cpu: Job) -> None:
         def interrupt_first(name: str, call: Callable[[], object]) -> None:
             if rank.number == 0:
                 with pytest.raises(KeyboardInterrupt):
-                    signal_soon(signal.SIGINT)
+                    signal_when_waiting(signal.SIGINT)
                     call()
             rank.meet(name)
 
@@ -103,6 +108,54 @@ def test_ctrl_c_ends_a_wait_and_the_halves_go_on_after_it(cpu: Job) -> None:
     cpu.run(2, main)
 
 
+def test_a_combine_that_is_resumed_still_has_the_outputs_that_the_caller_has_dropped(cpu: Job) -> None:
+    def spoilt_when_freed(outputs: torch.Tensor) -> torch.Tensor:
+        memory = bytearray(outputs.view(torch.uint8).flatten().tolist())
+        tensor, same = (torch.frombuffer(memory, dtype=outputs.dtype) for _ in range(2))
+        weakref.finalize(tensor.untyped_storage(), same.zero_)
+        return tensor.view_as(outputs)
+
+    def main(rank: Rank) -> None:
+        group, mine = rank.group(), batch(rank.number, 8)
+        step = group.dispatch(*mine)
+        outputs = run_experts(step.input, step.offsets, group.placement.local())
+        if rank.number == 0:
+            signal_when_waiting(signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt):
+                step.combine(spoilt_when_freed(outputs))
+            gc.collect()
+        rank.meet("interrupted")
+        assert_same(step.combine(outputs), expected(mine))
+
+    cpu.run(2, main)
+
+
+def test_ctrl_c_just_before_a_callback_fails_it() -> None:
+    loaded: list[tuple[int, int]] = []
+    load = functools.partial(_library.callback(_abi.Load, lambda *args: loaded.append(args)), None, 2, 3)
+    # No Python runs between these calls, as none does while the library works.
+    assert list(map(operator.methodcaller("__call__"), [load, _thread.interrupt_main, load, load])) == [0, None, 1, 0]
+    assert isinstance(_library.failure(), KeyboardInterrupt) and loaded == [(2, 3)] * 2
+
+
+def test_a_signal_handler_may_wait_for_a_transfer(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        def wait_briefly() -> None:
+            with pytest.raises(TimeoutError):
+                request.wait(timeout=0.1)
+            request.cancel()
+
+        request = epmesh.Endpoint(rank.mesh()).irecv(torch.zeros(1), 0)
+        unraisable: list[object] = []
+        sys.unraisablehook = unraisable.append
+        when_waiting(wait_briefly)
+        with pytest.raises(epmesh.Error, match="cancel"):
+            request.wait()
+        assert not unraisable
+
+    cpu.run(1, main)
+
+
 def test_a_handlers_exception_is_raised_even_if_the_call_succeeds_meanwhile(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         def handler(*_: object) -> None:
@@ -114,7 +167,7 @@ def test_a_handlers_exception_is_raised_even_if_the_call_succeeds_meanwhile(cpu:
         group = rank.group()
         if rank.number == 0:
             signal.signal(signal.SIGINT, handler)
-            signal_soon(signal.SIGINT)
+            signal_when_waiting(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
                 group.all_gather(b"")
         else:
@@ -130,11 +183,11 @@ def test_a_wait_releases_the_gil_and_a_thread_or_a_signal_handler_may_close_the_
     def main(rank: Rank) -> None:
         first, second = rank.group(), rank.group()
         if rank.number == 0:
-            threading.Timer(0.1, first.close).start()
+            when_waiting(threading.Thread(target=first.close).start)
             with pytest.raises(epmesh.ClosedError):
                 first.dispatch()
             signal.signal(signal.SIGTERM, lambda *_: second.close())
-            signal_soon(signal.SIGTERM)
+            signal_when_waiting(signal.SIGTERM)
             with pytest.raises(epmesh.ClosedError):
                 second.dispatch()
         rank.meet("closed")
@@ -178,11 +231,33 @@ def test_a_view_keeps_its_memory_after_all_is_closed_and_no_longer(cpu: Job) -> 
         gc.collect()
         assert [view.fill_(1).float().sum() for view in views] == [HIDDEN] * 3
         address = views[0].data_ptr()
-        assert is_mapped(address)
+        window = mapping_of(address)
         del views, step, region, still_open
-        assert not is_mapped(address)
+        assert window is not None and mapping_of(address) != window
 
     cpu.run(2, main)
+
+
+def test_a_group_that_is_dropped_in_a_step_frees_its_memory(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        address = (step := rank.group().dispatch(*batch(0, 4))).output.data_ptr()
+        window = mapping_of(address)
+        del step
+        assert window is not None and mapping_of(address) != window
+
+    cpu.run(1, main)
+
+
+def test_the_views_that_a_gpu_gets_share_their_memory_and_keep_its_owner() -> None:
+    memory = (ctypes.c_uint8 * 8)(*range(8))
+    view = _dlpack.borrow_bytes(ctypes.addressof(memory), 8, torch.device("cpu"), memory).view(torch.int16)[1:].detach()
+    owner = weakref.ref(memory)
+    del memory
+    gc.collect()
+    view.fill_(-1)
+    assert list(owner() or ()) == [0, 1, *[255] * 6]
+    del view
+    assert owner() is None
 
 
 def test_a_group_that_is_dropped_leaves(cpu: Job) -> None:

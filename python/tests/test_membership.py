@@ -1,5 +1,6 @@
 import pickle
 import signal
+import weakref
 from typing import Any
 
 import epmesh
@@ -141,6 +142,14 @@ def test_members_move_weights_and_go_on_through_a_join_a_death_and_a_departure(c
             for key in [key for key in gains if key[0] == layer and key[1] not in experts]:
                 del gains[key]
 
+        def weights(layer: int, expert: int) -> list[Tensor]:
+            held = gains.setdefault((layer, expert), torch.zeros(1))
+            if not held.any():
+                return [held]
+            copy = torch.from_numpy(memory := held.numpy().copy())  # to be sent, and which only the package keeps
+            weakref.finalize(copy.untyped_storage(), memory.fill, 0)
+            return [copy]
+
         if rank.number == 2:
             rank.store.wait(["serving"])
         mesh = rank.mesh(ranks=[rank.number], max_ranks=3)
@@ -156,7 +165,7 @@ def test_members_move_weights_and_go_on_through_a_join_a_death_and_a_departure(c
             load=load,
             keep=keep,
             endpoint=epmesh.Endpoint(mesh),
-            weights=lambda layer, expert: [gains.setdefault((layer, expert), torch.zeros(1))],
+            weights=weights,
             **settings,
         )
         assert member.latest.joined and member.latest.value == (b"state" if rank.number == 2 else b"")

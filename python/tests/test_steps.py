@@ -1,12 +1,13 @@
 import signal
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import epmesh
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Job, Rank
+from ranks import Job, Rank, has_gpu
 from reference import HIDDEN, SHAPE, TOP_K, Batch, assert_near, assert_same, batch, expected, run_experts, run_per_token
 
 
@@ -84,7 +85,7 @@ def test_a_stores_exception_is_the_cause_of_the_error(cpu: Job) -> None:
 
     def main(rank: Rank) -> None:
         with pytest.raises(epmesh.Error) as caught:
-            epmesh.Mesh(Broken(), rank=0, ranks=1, timeout=1)
+            epmesh.Mesh(Broken(), rank=0, ranks=1)
         assert str(caught.value.__cause__) == "no route to the store"
 
     cpu.run(1, main)
@@ -173,9 +174,28 @@ def test_refused_calls_give_both_values_and_use_up_no_step(cpu: Job) -> None:
         group: Any = rank.group()
         x, ids, weights = mine = batch(0, 4)
         refusals: list[tuple[Callable[[], object], str]] = [
-            (lambda: group.dispatch(*batch(0, 9)), "9.*8"),
+            (lambda: group.dispatch(*batch(0, 9)), "9 tokens but max_tokens is 8"),
             (lambda: group.dispatch(x[:, :100], ids, weights), "100.*136"),
-            (lambda: group.dispatch(x.float(), ids, weights), "F32.*BF16"),
+            (lambda: group.dispatch(x.float(), ids, weights), "x is F32.*BF16"),
+            (lambda: group.dispatch(x), "topk_ids is missing"),
+            (lambda: group.dispatch(x, ids.numpy(), weights), "topk_ids is ndarray"),
+            (lambda: group.dispatch(x.to_sparse(), ids, weights), "x is sparse"),
+            (lambda: group.dispatch(x.tolist(), ids, weights, differentiable=True), "x is list"),
+            (lambda: group.dispatch(*mine, placement=[[0]]), "placement is list"),
+            (lambda: group.route(None), "topk_ids is NoneType"),
+            (lambda: group.route(ids, rows=-1), "rows is -1"),
+            (lambda: group.empty_routes().dispatch(None), "x is NoneType"),
+            (lambda: group.empty_routes().combine(None), "outputs is NoneType"),
+            (lambda: group.mask(3), "3 is given where a list"),
+            (lambda: group.new_placement([0] * 6), "0 is given where a list"),
+            (lambda: group.all_gather("text"), "str but must be bytes"),
+            (lambda: rank.group(experts=6.0), "experts is 6.0"),
+            (lambda: rank.group(max_local_experts=2**64 + 6), str(2**64 + 6)),
+            (lambda: rank.group(device="gpu"), "'gpu'.*'cuda'"),
+            (lambda: [rank.group(name="Tokens") for _ in range(2)], '"Tokens" is already open'),
+            (lambda: epmesh.Group(rank.store, **SHAPE), "epmesh.Mesh"),
+            (lambda: epmesh.Mesh(rank.store, rank=0, ranks=1025), "max_ranks is 1025"),
+            (lambda: rank.mesh().set_timeout(float("nan")), "seconds"),
             (lambda: group.dispatch(x, ids, weights.double()), "topk_weights is torch.float64"),
             (lambda: group.dispatch(x.to("meta"), ids, weights), "on meta.*on cpu"),
             (lambda: group.dispatch(x.tolist(), ids, weights), "x is list"),
@@ -211,9 +231,56 @@ def test_refused_calls_give_both_values_and_use_up_no_step(cpu: Job) -> None:
     cpu.run(1, main)
 
 
+def test_numbers_and_bytes_may_be_numpys(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        numbers: Any = torch.arange(7).numpy()
+        rank.mesh(rank=numbers[0], ranks=numbers[1])
+        assert rank.group(experts=numbers[6]).all_gather(numbers) == {0: numbers.tobytes()}
+
+    cpu.run(1, main)
+
+
+def test_a_combine_is_refused_without_weights_or_after_a_write_to_what_it_reads(job: Job) -> None:
+    def main(rank: Rank) -> None:
+        with rank.group() as group:
+            x, ids, weights = rank.put_batch(mine := batch(0, 4))
+            for name in "counts", "offsets", "sources":
+                step = group.dispatch(x, ids, weights)
+                getattr(step, name)[:1].zero_()
+                for call in step.combine, step.send_combine:
+                    with pytest.raises(epmesh.BadInputError, match=f"{name} has been changed"):
+                        call()
+                step.abandon()
+            step = group.dispatch(x, ids)
+            serve(group, step)
+            with pytest.raises(epmesh.OutOfOrderError, match="topk_weights is missing"):
+                step.combine()
+            assert_same(rank.get(step.combine(topk_weights=weights)), expected(mine))
+
+    job.run(1, main)
+
+
+def test_the_allocator_hears_of_routes_that_are_used_on_another_stream(tmp_path: Path) -> None:
+    def main(rank: Any) -> None:
+        with rank.group() as group:
+            x, ids, weights = rank.put_batch(batch(0, 4))
+            routes, step = group.route(ids, weights), group.dispatch(x, ids, weights, keep_routes=True)
+            routes.dispatch(x)
+            assert not rank.simulator.recorded
+            with rank.other_stream():
+                routes.dispatch(x)
+                step.combine()
+                stream = rank.simulator.stream()
+            assert rank.simulator.recorded == {(of._memory.data_ptr(), stream) for of in (routes, step)}
+
+    if has_gpu():
+        pytest.skip("only the simulator shows the calls")
+    Job(tmp_path, "simulator").run(1, main)
+
+
 def test_ranks_that_disagree_are_refused(cpu: Job) -> None:
     def main(rank: Rank) -> None:
-        with pytest.raises(epmesh.Error, match="Hidden") as caught:
+        with pytest.raises(epmesh.Error, match="hidden") as caught:
             rank.group(hidden=HIDDEN + rank.number)
         assert "mismatch" in caught.value.causes and caught.value.ranks == (1 - rank.number,)
         with pytest.raises(epmesh.Error, match="rma.*shm"):

@@ -1,4 +1,6 @@
 import gc
+import weakref
+from typing import Any
 
 import epmesh
 import pytest
@@ -26,6 +28,25 @@ def test_messages_arrive_even_if_the_sender_drops_its_request_and_tensor(job: Jo
     job.run(2, main)
 
 
+def test_memory_is_kept_while_a_peer_can_reach_it_and_no_longer(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        with epmesh.Endpoint(rank.mesh()) as endpoint:
+            cache, message = DATA.clone(), DATA.clone()
+            memory = [weakref.ref(tensor.untyped_storage()) for tensor in (cache, message)]
+            region, request = endpoint.register(cache), endpoint.isend(message, 0)
+            cache.data = message.data = torch.zeros(1)  # as Module.to does
+            assert all(storage() is not None for storage in memory)
+            into = torch.zeros(2, *DATA.shape)
+            endpoint.irecv(into[0], 0).wait()
+            endpoint.read(0, [(into[1], region.descriptor, 0)]).wait()
+            assert_same(into, DATA.expand_as(into))
+            request.wait()
+            region.close()
+            assert [storage() for storage in memory] == [None, None]
+
+    cpu.run(1, main)
+
+
 def test_a_wait_can_time_out_and_a_request_be_canceled(cpu: Job) -> None:
     def main(rank: Rank) -> None:
         with epmesh.Endpoint(rank.mesh()) as endpoint:
@@ -38,9 +59,19 @@ def test_a_wait_can_time_out_and_a_request_be_canceled(cpu: Job) -> None:
             with pytest.raises(epmesh.Error) as caught:
                 request.wait()
             assert "canceled" in caught.value.causes and request.done()
-            for tensor, message in (DATA.T, "contiguous"), (DATA.to("meta"), "on meta"):
+            region = endpoint.register(DATA)
+            refusals: list[tuple[Any, tuple[Any, ...], str]] = [
+                (endpoint.isend, (DATA.T, 0), "contiguous"),
+                (endpoint.isend, (DATA.to("meta"), 0), "on meta"),
+                (endpoint.isend, (b"bytes", 0), "bytes but must be a tensor"),
+                (endpoint.irecv, (DATA, 2**64), str(2**64)),
+                (endpoint.allocate, (2**64 + 8,), str(2**64 + 8)),
+                (endpoint.read, (0, [(DATA, region.descriptor, 2**64)]), str(2**64)),
+                (endpoint.wait_notification, (2**64,), str(2**64)),
+            ]
+            for call, arguments, message in refusals:
                 with pytest.raises(epmesh.BadInputError, match=message):
-                    endpoint.isend(tensor, 0)
+                    call(*arguments)
 
     cpu.run(1, main)
 

@@ -195,7 +195,8 @@ def test_what_cannot_work_is_refused(cpu: Job, tmp_path: Path) -> None:
             model(inputs_embeds=torch.ones(1, 2, 64, dtype=torch.bfloat16, requires_grad=True))
         with pytest.raises(epmesh.BadInputError, match="99"):
             experts_of(model)[0](torch.ones(1, 64), torch.tensor([[0, 99]]), torch.ones(1, 2))
-        assert model(prompt(0)).logits.isfinite().all()
+        second = epmesh.transformers.from_pretrained(path, peers=rank.mesh())
+        assert torch.equal(model(prompt(0)).logits, second(prompt(0)).logits)
 
     cpu.run(1, main)
 
@@ -207,13 +208,29 @@ def test_the_example_goes_on_with_the_same_tokens_when_a_rank_is_killed(cpu: Job
         model = epmesh.transformers.from_pretrained(path, peers=rank.mesh())
         return [generate(model, torch.tensor([[1, 2, last]]), tokens)[0] for last in (4, 5)]
 
+    # The kill comes at any point of rank 1's first half, because that waits for it before the second.
+    killed, paused = tmp_path / "killed", tmp_path / "paused.py"
+    paused.write_text(f"""
+import os, sys, time
+sys.path.append({str(REPOSITORY / "examples")!r})
+sys.dont_write_bytecode = True
+import generate
+def say(rank, text, say=generate.say):
+    say(rank, text)
+    while rank == 1 and text.startswith("token {tokens // 2} ") and not os.path.exists({str(killed)!r}):
+        time.sleep(0.01)
+generate.say = say
+sys.exit(generate.main())
+""")
     lines: list[str] = []
-    with torchrun(3, REPOSITORY / "examples/generate.py", path, "--tokens", str(tokens), "--device", "cpu") as process:
+    with torchrun(3, paused, path, "--tokens", str(tokens), "--device", "cpu") as process:
         for line in process.stdout or ():
             lines.append(line)
             if line.startswith("rank 1: token 3 "):
                 (victim,) = re.findall(r"rank 0: process (\d+)", "".join(lines))
                 os.kill(int(victim), signal.SIGKILL)
+            elif line.startswith("rank 0: killed"):
+                killed.touch()
         assert process.wait() == 0
     before, _, after = "".join(lines).partition("rank 0: killed by signal 9\n")
     assert f"rank 1: token {tokens} " in after, "the kill came while rank 1 was generating"

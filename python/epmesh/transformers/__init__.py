@@ -7,8 +7,10 @@ tokens = model.generate(**inputs)
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ __all__ = ["close", "from_pretrained", "local_experts"]
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _servers: weakref.WeakKeyDictionary[torch.nn.Module, Server] = weakref.WeakKeyDictionary()
+_serials: weakref.WeakKeyDictionary[Mesh, Iterator[int]] = weakref.WeakKeyDictionary()  # of the models on a mesh
 
 
 def from_pretrained(
@@ -93,7 +96,7 @@ def from_pretrained(
             min_replicas=replicas,
             load=lambda layer, expert: experts[layer].load(expert),
             keep=lambda layer, held: experts[layer].keep(held),
-            name="transformers",
+            name=f"transformers-{next(_serials.setdefault(mesh, itertools.count()))}",
         )
     except BaseException:
         if mesh is not peers:
