@@ -58,6 +58,13 @@ func TestFilesOfTheReleaseStillOpenAndMeanTheSame(t *testing.T) {
 		})
 	}
 
+	t.Run("transfer.json", func(t *testing.T) {
+		text := start(t, epbench(t), args("transfer --json --device cpu --block-size 100,64KiB --batch 3 --iters 8")).succeeds()
+		now := writeFile(t, "new.json", []byte(retime(t, text, 1e-9, 1)))
+		assert.Regexp(t, `(?s) 100 +3 +auto +1 +1 +0\.79 .*faster.* 65536 +3 +auto +1 +1 +5\.37 .*faster`,
+			start(t, epbench(t), args("diff", stored(t, "transfer.json"), now)).succeeds())
+	})
+
 	for in, flags := range map[string]string{
 		"layer.safetensors":         "--dtype fp8",
 		"hidden-states.safetensors": "--dtype bf16 --experts 4",

@@ -100,9 +100,6 @@ func Compare(oldPath, newPath string, rules Rules) (Report, error) {
 			r.note("%s has a wrong result at %s", newPath, now.name())
 		}
 	}
-	if r.Strict && before.kind == "run" {
-		r.note("a run's interval knows only the noise within that run: a sweep, even of one setting, is the steadier gate")
-	}
 	return r, r.accountForUnpaired(before, after)
 }
 
@@ -159,6 +156,9 @@ func (r *Report) judge(old, now *result) {
 	if c.P99 != nil && (old.p99.noiseUnknown || now.p99.noiseUnknown) {
 		r.distrust(fmt.Sprintf("the noise of p99 is unknown: make both reports anew, with %d timings of each setting or more (--iters × --repeats)",
 			stats.TailSamples), c.P99)
+	}
+	if r.Strict && (old.oneStart || now.oneStart) {
+		r.note("one start of the ranks shows only the noise within it: a sweep, or a transfer with --repeats, is the steadier gate")
 	}
 	if !now.verified {
 		c.Finding = Wrong

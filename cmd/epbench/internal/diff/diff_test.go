@@ -210,7 +210,8 @@ func TestTransfersAreComparedBySizeOnTheirMedianBatch(t *testing.T) {
 
 // A field that is added to a workload or a platform must be in Measurement.Identity, or be excused here.
 func TestEveryFieldOfTheWorkloadKeepsResultsApart(t *testing.T) {
-	excused := []string{"Routing" /* a path: its digest counts */, "Seed", "Ways", "DeviceName"}
+	excused := []string{"Seed", "Ways", "DeviceName"}
+	excused = append(excused, "Routing", "Layers", "Placement", "MaxLocalExperts") // their digests count
 	for _, part := range []reflect.Type{reflect.TypeFor[bench.Workload](), reflect.TypeFor[bench.Platform]()} {
 		for _, field := range reflect.VisibleFields(part) {
 			if field.Anonymous || !field.IsExported() || field.Tag.Get("json") == "-" || slices.Contains(excused, field.Name) {
@@ -222,8 +223,8 @@ func TestEveryFieldOfTheWorkloadKeepsResultsApart(t *testing.T) {
 				value.SetBool(true)
 			case reflect.String:
 				value.SetString("other")
-			case reflect.Pointer:
-				value.Set(reflect.New(field.Type.Elem()))
+			case reflect.Slice:
+				value.Set(reflect.MakeSlice(field.Type, 1, 1))
 			default:
 				value.Set(reflect.ValueOf(7).Convert(field.Type))
 			}

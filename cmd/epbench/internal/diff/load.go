@@ -27,6 +27,7 @@ type result struct {
 	Setting
 	identity []harness.Setting
 	verified bool
+	oneStart bool // of the ranks, with no repeats
 
 	p50, p99        estimate
 	registeredBytes int
@@ -73,7 +74,7 @@ func readRun(text []byte) ([]result, error) {
 	}
 	r.PeerWays = bench.WaysOf(r.Peers)
 	only, err := roundResult(&r.Measurement, r.Clock)
-	only.p50.noiseUnknown = r.Iters == 1
+	only.oneStart, only.p50.noiseUnknown = true, r.Iters == 1
 	return []result{only}, err
 }
 
@@ -120,13 +121,13 @@ func readTransfer(text []byte) (results []result, err error) {
 				harness.Flag("--transport", r.Transport), harness.Flag("--workers", m.Workers), harness.Flag("--channels", m.Channels),
 				harness.Flag("--block-size", m.BlockBytes), harness.Flag("--batch", m.Batch),
 			},
-			verified: m.Verified, deviceName: r.DeviceName,
+			verified: m.Verified, oneStart: r.Repeats == 1, deviceName: r.DeviceName,
 		}
 		if r.Way != "" {
 			next.ways = []string{r.Way}
 		}
 		next.p50, next.p99 = estimates(m.Pace, m.CI95, m.TailCI95)
-		next.p50.noiseUnknown = m.Iters == 1 && r.Repeats == 1
+		next.p50.noiseUnknown = next.oneStart && m.Iters == 1
 		results = append(results, next)
 	}
 	return results, err
