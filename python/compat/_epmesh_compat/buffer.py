@@ -133,6 +133,28 @@ class BaseBuffer:
             rows = normal.dispatch_again(self._runtime, x, handle)
             return rows, None, None, None, None, streams.finished(async_finish)
 
+    def _internode_dispatch(
+        self,
+        x: Tokens,
+        handle: Any = None,
+        num_tokens_per_rank: Tensor | None = None,
+        num_tokens_per_rdma_rank: Tensor | None = None,
+        is_token_in_rank: Tensor | None = None,
+        num_tokens_per_expert: Tensor | None = None,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        expert_alignment: int = 1,
+        config: Config | None = None,
+        previous_event: EventOverlap | None = None,
+        async_finish: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
+        """Is deep_ep.Buffer.dispatch without `num_worst_tokens`, over all ranks, on one host or many."""
+        routing = is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+        return self._dispatch(
+            x, handle, None, None, *routing, expert_alignment, 0, config, previous_event, async_finish
+        )
+
     def _combine(
         self,
         x: Tensor,

@@ -49,18 +49,29 @@ class EventHandle:
 class EventOverlap:
     """An event, or none, and tensors to keep alive with it. A `with` block waits for the event at its end."""
 
+    _release_on_exit = False
+
     def __init__(self, event: EventHandle | None = None, extra_tensors: tuple[Tensor, ...] | None = None) -> None:
         self.event, self.extra_tensors = event, extra_tensors
 
-    def current_stream_wait(self) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        """Makes the current stream wait for the event, which `release_handle` then drops."""
         if self.event is not None:
             self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
+
+    def __call__(self, release_handle: bool = False) -> Self:
+        """Sets `release_handle` for the next `with` block."""
+        self._release_on_exit = release_handle
+        return self
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.current_stream_wait()
+        self.current_stream_wait(self._release_on_exit)
+        self._release_on_exit = False
 
 
 def wait_for(previous: EventOverlap | None) -> None:

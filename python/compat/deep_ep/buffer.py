@@ -57,7 +57,8 @@ class Buffer(BaseBuffer):
         self.runtime.connect(range(self.group_size), exchange)
 
     dispatch = BaseBuffer._dispatch
-    combine = BaseBuffer._combine
+    internode_dispatch = BaseBuffer._internode_dispatch
+    combine = internode_combine = BaseBuffer._combine
 
     @staticmethod
     def get_low_latency_rdma_size_hint(

@@ -5,9 +5,9 @@ Importing it loads no library and starts no thread. docs/engines.md lists what h
 
 import torch
 from _epmesh_compat.buffer import Config
-from _epmesh_compat.streams import EventOverlap
 
 from .buffer import Buffer
+from .utils import EventOverlap
 
 __all__ = ["Buffer", "Config", "EventOverlap", "topk_idx_t"]
 

@@ -9,11 +9,11 @@ from typing import Any
 import epmesh
 import torch.distributed as dist
 from _epmesh_compat import low_latency
-from _epmesh_compat.buffer import SIZE_HINT, BaseBuffer, Config
-from _epmesh_compat.normal import Tokens
+from _epmesh_compat.buffer import SIZE_HINT, BaseBuffer
 from _epmesh_compat.runtime import START_SECONDS, Runtime
-from _epmesh_compat.streams import EventOverlap
 from torch import Tensor
+
+DEFAULT_TIMEOUT_MS = 30000
 
 
 class Buffer(BaseBuffer):
@@ -33,7 +33,7 @@ class Buffer(BaseBuffer):
         group: dist.ProcessGroup | None = None,
         comm: Any = None,
         tcp_store_group: Any = None,
-        timeout_ms: int = 30000,
+        timeout_ms: int = DEFAULT_TIMEOUT_MS,
     ) -> None:
         self.rank, self.group, self.comm, self.tcp_store_group = rank, group, comm, tcp_store_group
         self.explicitly_destroy, self.low_latency_mode = explicitly_destroy, low_latency_mode
@@ -165,26 +165,5 @@ class Buffer(BaseBuffer):
         """Returns where the experts write for a combine with `zero_copy`."""
         return low_latency.combine_buffer(handle)
 
-    def ht_dispatch(
-        self,
-        x: Tokens,
-        handle: Any = None,
-        num_tokens_per_rank: Tensor | None = None,
-        num_tokens_per_rdma_rank: Tensor | None = None,
-        is_token_in_rank: Tensor | None = None,
-        num_tokens_per_expert: Tensor | None = None,
-        topk_idx: Tensor | None = None,
-        topk_weights: Tensor | None = None,
-        expert_alignment: int = 1,
-        config: Config | None = None,
-        previous_event: EventOverlap | None = None,
-        async_finish: bool = False,
-        allocate_on_comm_stream: bool = False,
-    ) -> tuple[Any, Any, Any, Any, Any, EventOverlap]:
-        """Is deep_ep.Buffer.dispatch, over all of `num_ranks`."""
-        routing = is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
-        return self._dispatch(
-            x, handle, None, None, *routing, expert_alignment, 0, config, previous_event, async_finish
-        )
-
+    ht_dispatch = BaseBuffer._internode_dispatch
     ht_combine = BaseBuffer._combine

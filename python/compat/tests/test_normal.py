@@ -56,6 +56,8 @@ def test_batches_longer_than_a_chunk_go_out_and_back_between_low_latency_steps(c
         assert summed is None
         assert_near(y, expected(of, 2 * of.x))
         assert_same(buffer.dispatch(-of.x, handle)[0], -want.x)
+        assert_same(buffer.internode_dispatch(of.x, handle)[0], want.x)
+        assert_same(buffer.internode_combine(outputs, handle, bias=(of.x, of.x))[0], y)
 
     cpu.run(3, main)
 

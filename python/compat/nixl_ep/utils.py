@@ -1,0 +1,5 @@
+"""NIXL EP's events."""
+
+from _epmesh_compat.streams import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]
