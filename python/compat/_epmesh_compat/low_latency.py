@@ -18,6 +18,7 @@ Dispatched = tuple[Any, Tensor, "Handle", EventOverlap, Hook | None]
 Combined = tuple[Tensor, EventOverlap, Hook | None]
 
 _IN_FLIGHT = 2
+_zero_where_at_most = torch.ops.aten.threshold_backward.default
 
 
 class Handle:
@@ -32,13 +33,20 @@ class Handle:
     """
 
     def __init__(
-        self, runtime: Runtime, channel: Channel, step: epmesh.Step, ids: Tensor, ranks: int, sizes: tuple[int, ...]
+        self,
+        runtime: Runtime,
+        channel: Channel,
+        step: epmesh.Step,
+        slots: torch.Size,
+        ranks: int,
+        sizes: tuple[int, ...],
+        stats: Tensor | None,
     ) -> None:
-        self._runtime, self._channel, self._ids, self._ranks, self._sizes = runtime, channel, ids, ranks, sizes
-        self._step: epmesh.Step | None = step
+        self._runtime, self._channel, self._step, self._stats = runtime, channel, step, stats
+        self._slots, self._ranks, self._sizes = slots, ranks, sizes
         self._sources, self._counts = step.sources, step.counts
+        self._received = self._ended = False
         self._routes: epmesh.Routes | None = None
-        self._stats: Tensor | None = None
         self._staged: Tensor | None = None
         self._sent: tuple[Tensor, Tensor] | None = None  # the weights and the result of a combine that has been sent
         channel.steps.append(self)
@@ -63,22 +71,28 @@ class Handle:
 
     def receive(self) -> None:
         """The dispatch's hook. Like the combine's, it does nothing if it has run."""
-        if self._step is not None and self._routes is None:
+        if not self._received:
             self._step.receive()
-            self._routes = self._step.routes
-            if self._stats is not None:
-                self._stats.add_(self._counts)
+            self._note_rows()
+
+    def _note_rows(self) -> None:
+        self._received = True
+        if self._stats is not None:
+            self._stats.add_(self._counts)
 
     def end(self) -> None:
         """Ends the step at any stage. It is the combine's hook."""
-        self.receive()
-        if (step := self._step) is None:
+        if self._ended:
             return
+        if self._sent is not None:
+            self._finish(None, *self._sent)
+        else:  # abandoning the step would count as a failure on the peers
+            self.receive()
+            self._finish(None, self._counts.new_zeros(self._slots, dtype=torch.float32), None)
+
+    def _finish(self, outputs: Tensor | None, weights: Tensor, out: Tensor | None) -> None:
         try:
-            if self._sent is None:  # abandoning the step would count as a failure on the peers
-                step.combine(topk_weights=torch.zeros_like(self._ids, dtype=torch.float32))
-            else:
-                step.combine(topk_weights=self._sent[0], out=self._sent[1])
+            self._step.combine(outputs, topk_weights=weights, out=out)
         except epmesh.PartialError as error:
             self._forget_step()
             self._runtime.tolerate(error)
@@ -91,45 +105,53 @@ class Handle:
 
     def _forget_step(self) -> None:
         self._channel.steps.remove(self)
-        self._step = self._sent = None
+        self._ended, self._sent, self._staged = True, None, None
 
     def combine_buffer(self) -> Tensor:
-        if self._step is not None and self._sent is None:
+        if not self._ended and self._sent is None:
             self._staged = self._step.output
         else:
-            shape = self._channel.shape
-            self._staged = self._sources.new_empty(
-                (*self._sources.shape[:2], shape.hidden), dtype=getattr(torch, shape.dtype)
-            )
+            self._staged = self._empty(*self._sources.shape[:2])
         return self._staged
 
-    def send_combine(self, x: Tensor | None, ids: Tensor, weights: Tensor, out: Tensor | None) -> Tensor:
-        """Sends x, or else the combine buffer, and returns what will hold the result once `end` has run."""
+    def _empty(self, *rows: int) -> Tensor:
+        shape = self._channel.shape
+        return self._counts.new_empty((*rows, shape.hidden), dtype=getattr(torch, shape.dtype))
+
+    def combine(self, x: Tensor | None, ids: Tensor, weights: Tensor, out: Tensor | None, wait: bool) -> Tensor:
+        """Sends x, or else the combine buffer, and returns the result. Without `wait`, that is there after `end`."""
         outputs, steps = self._staged if x is None else x, self._channel.steps
         if outputs is None:
-            raise epmesh.OutOfOrderError("epmesh: zero_copy is set, but the handle's combine buffer was never taken")
-        if ids.shape != self._ids.shape or weights.shape != ids.shape:
-            raise epmesh.BadInputError(
-                f"epmesh: topk_idx is {list(ids.shape)} and topk_weights {list(weights.shape)}, "
-                f"but both must be {list(self._ids.shape)}, as in the dispatch"
+            raise epmesh.OutOfOrderError(
+                "epmesh: zero_copy is set: take the handle's combine buffer before each combine"
             )
-        # The caller may have emptied slots since, even in place. A graph that reuses the tensor is spared the kernels.
-        if ids is not self._ids or not streams.capturing():
-            weights = weights.masked_fill(ids < 0, 0)
+        if ids.shape != self._slots or weights.shape != self._slots or weights.dtype != torch.float32:
+            raise epmesh.BadInputError(
+                f"epmesh: topk_idx is {list(ids.shape)} and topk_weights {weights.dtype} {list(weights.shape)}, "
+                f"but both must be {list(self._slots)}, as in the dispatch, and the weights torch.float32"
+            )
+        weights = used_weights(ids, weights)
         if out is None:
-            out = outputs.new_empty((len(ids), self._channel.shape.hidden))
+            out = self._empty(self._slots[0])
         self.receive()
         if self._sent is not None:
             self.end()
+        if self._ended:
+            return out.copy_(self._combine_along_routes(outputs, weights))
 
-        if self._step is not None:
-            if steps[0] is not self and steps[0]._sent is None:  # it has been passed over, and would stay for good
-                steps[0].end()
+        if steps[0] is not self and steps[0]._sent is None:  # it has been passed over, and would stay for good
+            steps[0].end()
+        if wait:
+            self._finish(outputs, weights, out)
+        else:
             self._step.send_combine(outputs)
             self._sent = weights, out
-            return out
+        return out
 
-        assert self._routes is not None
+    def _combine_along_routes(self, outputs: Tensor, weights: Tensor) -> Tensor:
+        self._routes = self._routes or self._step.routes
+        if outputs is not self._staged:  # they may be the received rows, and routes take no memory of the group's
+            outputs = outputs.clone()
         _make_room(self._channel)
         try:
             result = self._routes.combine(outputs, topk_weights=weights)
@@ -137,7 +159,13 @@ class Handle:
             self._runtime.tolerate(error)
             result = error.result
         self._runtime.check(self._channel, self._runtime.shrink)
-        return out.copy_(result)
+        return result
+
+
+def used_weights(ids: Tensor, weights: Tensor) -> Tensor:
+    """Returns the weights, with 0 for the slots that are empty now. On a GPU it is one kernel; masked_fill is three."""
+    used: Tensor = _zero_where_at_most(weights, ids, -1)
+    return used
 
 
 def _make_room(channel: Channel) -> None:
@@ -153,18 +181,11 @@ def refuse(**options: object) -> None:
 
 
 def check_batch(x: Tensor, ids: Tensor) -> None:
-    if x.dim() != 2 or ids.dim() != 2 or len(x) != len(ids):
+    if x.dim() != 2 or ids.dim() != 2 or x.shape[0] != ids.shape[0]:
         raise epmesh.BadInputError(
             f"epmesh: x is {list(x.shape)} and topk_idx {list(ids.shape)}, "
             "but they must be [tokens, hidden] and [tokens, top_k]"
         )
-
-
-def _conclude(hook: Hook, async_finish: bool, return_hook: bool) -> tuple[EventOverlap, Hook | None]:
-    if return_hook:
-        return EventOverlap(), hook
-    hook()
-    return streams.finished(async_finish), None
 
 
 def dispatch(
@@ -185,7 +206,7 @@ def dispatch(
 ) -> Dispatched:
     """Dispatches into slabs with room for `tokens` from each of `ranks`. The handle ends with `sizes`."""
     check_batch(x, ids)
-    if len(x) > tokens:
+    if x.shape[0] > tokens:
         raise epmesh.BadInputError(
             f"epmesh: x has {len(x)} tokens but num_max_dispatch_tokens_per_rank is {tokens}: split it, or give more"
         )
@@ -198,7 +219,7 @@ def dispatch(
     shape = Shape("batched", dtype_name(x), x.shape[1], ids.shape[1], runtime.ranks * local_experts, tokens)
     channel = runtime.channel(shape, x)
     _make_room(channel)
-    step = channel.group.send_dispatch(
+    step = (channel.group.send_dispatch if return_hook else channel.group.dispatch)(
         x,
         ids,
         wire=None if not fp8 else "fp8-pow2" if round_scale else "fp8",
@@ -207,10 +228,12 @@ def dispatch(
         keep_routes=True,
         differentiable=False,
     )
-    handle = Handle(runtime, channel, step, ids, ranks, sizes)
-    handle._stats = stats
+    handle = Handle(runtime, channel, step, ids.shape, ranks, sizes, stats)
     rows = (step.input, step.scales) if fp8 else step.input
-    return rows, handle._counts, handle, *_conclude(handle.receive, async_finish, return_hook)
+    if return_hook:
+        return rows, handle._counts, handle, EventOverlap(), handle.receive
+    handle._note_rows()
+    return rows, handle._counts, handle, streams.finished(async_finish), None
 
 
 def _checked(handle: object) -> Handle:
@@ -234,6 +257,11 @@ def combine(
 ) -> Combined:
     """Combines x, or if that is None, the handle's combine buffer."""
     own = _checked(handle)
-    with torch.no_grad():
-        result = own.send_combine(x, ids, weights, None if out is None else out.detach())
-        return result if out is None else out, *_conclude(own.end, async_finish, return_hook)
+    if torch.is_grad_enabled():  # entering no_grad costs too much to do it in vain
+        with torch.no_grad():
+            return combine(x, ids, weights, own, out, async_finish, return_hook)
+    result = own.combine(
+        x, ids, weights, out.detach() if out is not None and out.requires_grad else out, not return_hook
+    )
+    result = result if out is None else out
+    return (result, EventOverlap(), own.end) if return_hook else (result, streams.finished(async_finish), None)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Ranks may load weights and compile for minutes before they connect, and again before their first step.
 START_SECONDS = 600.0
 _DRAIN_SECONDS = 2.0
+_REDIAL_SECONDS = 5.0
 
 # Gives this rank's greeting to the ranks, and returns theirs.
 Exchange = Callable[[list[int], str], list[str]]
@@ -114,7 +116,8 @@ class Runtime:
         self._connections = Channel(self._mesh, "connections", _NO_ROWS, torch.device("cpu"))
         self._barriers = Channel(self._mesh, "barriers", _NO_ROWS, torch.device("cpu"))
         self._channels: dict[Shape, Channel] = {}
-        self._shapes: list[Shape] = []  # also those that only the ranks which were here first have used
+        self._shapes: list[Shape] = []  # also those that only other ranks have used; the fewest tokens first
+        self._changing_timeout = threading.Lock()
         self._latest: Channel | None = None
         # These are replaced and never changed, since another thread may connect ranks during a step.
         self.connected = self.wanted = frozenset({rank})
@@ -136,25 +139,27 @@ class Runtime:
         return others
 
     @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
-        """Lets an activation wait long for connected ranks to join it.
+    def _timeouts(self, to_connect: float, to_call: float) -> Iterator[None]:
+        """Sets how long an activation waits for a rank to connect, and then for it to make the same call.
 
-        An activation fixes at its start how long it waits for a connection, which for a rank that has just died is in
-        vain. So the timeout is raised only once it is under way.
+        The mesh has one timeout for both, but the first wait reads it only at its start. So it is changed once the
+        activation is under way. If another thread is doing this, its timeouts hold.
         """
 
         def set_timeout(seconds: float) -> None:
             with contextlib.suppress(epmesh.ClosedError):
                 self._mesh.set_timeout(seconds)
 
-        raising = threading.Timer(min(self._timeout / 10, 1), set_timeout, [max(START_SECONDS, self._timeout)])
-        raising.start()
-        try:
+        with contextlib.ExitStack() as undo:
+            if self._changing_timeout.acquire(blocking=False):
+                undo.callback(self._changing_timeout.release)
+                undo.callback(set_timeout, self._timeout)
+                set_timeout(to_connect)
+                raising = threading.Timer(min(to_connect / 10, 1), set_timeout, [max(to_call, self._timeout)])
+                raising.start()
+                undo.callback(raising.join)
+                undo.callback(raising.cancel)
             yield
-        finally:
-            raising.cancel()
-            raising.join()
-            set_timeout(self._timeout)
 
     def tolerate(self, error: epmesh.PartialError) -> None:
         """Raises the error, unless the caller learns of it from the mask."""
@@ -171,8 +176,8 @@ class Runtime:
         greetings = [json.loads(greeting) for greeting in exchange(new, ours)]
         for greeting in greetings:
             self._records.values.update(greeting["records"])
-            self._shapes += [Shape(*shape) for shape in greeting["shapes"] if Shape(*shape) not in self._shapes]
-        with self._starting():
+            self._shapes = sorted({*self._shapes, *(Shape(*shape) for shape in greeting["shapes"])})
+        with self._timeouts(self._timeout, START_SECONDS):
             self._connections.group.activate(new)
         for channel in self._all():
             channel.named, channel.met = channel.named - set(new), channel.met - set(new)
@@ -236,7 +241,8 @@ class Runtime:
         start = time.monotonic()
         while start > channel.drained_until and not ranks.isdisjoint(self._mesh.peers()):
             if (now := time.monotonic()) > start + _DRAIN_SECONDS:
-                channel.drained_until = now + _DRAIN_SECONDS  # engines mask many ranks, in a call for each
+                # Engines mask many ranks, in a call for each. A graph may be replayed at any time.
+                channel.drained_until = now + _DRAIN_SECONDS if channel.captured else math.inf
             time.sleep(0.002)
 
     def _align_captured(self) -> None:
@@ -265,7 +271,8 @@ class Runtime:
         present = ranks & set(self._mesh.peers())  # the others have died or left
         first_step = channel is not self._barriers and not present <= channel.met
         try:
-            with self._starting() if first_step else contextlib.nullcontext():
+            # All are connected, so the mesh would wait for a connection only in vain, to one that has just died.
+            with self._timeouts(min(self._timeout, _REDIAL_SECONDS), START_SECONDS if first_step else self._timeout):
                 channel.group.activate(present)
         except epmesh.PartialError as error:
             self.tolerate(error)
@@ -282,6 +289,9 @@ class Runtime:
             self.tolerate(error)
         if self._barriers.failed():
             self._want(self.wanted)
+        for channel in self._channels.values():
+            if not channel.steps and not channel.captured:  # a replay could follow unseen
+                channel.drained_until = math.inf
 
     def query(self, mask: Tensor) -> None:
         """Writes 1 for each rank that is masked or has failed, and 0 for the others."""
@@ -304,17 +314,15 @@ class Runtime:
             if streams.capturing():
                 raise epmesh.OutOfOrderError(f"epmesh: {shape} is new: take one such step before capturing a graph")
             self._channels[shape] = Channel(self._mesh, " ".join(map(str, shape)), shape, device)
-            if shape not in self._shapes:
-                self._shapes.append(shape)
+            self._shapes = sorted({*self._shapes, shape})
         return self._channels[shape]
 
     def channel(self, shape: Shape, like: Tensor) -> Channel:
-        """Returns a group that is ready for a step of this shape. It may have room for more tokens."""
-        for known in self._shapes:
-            if known[:-1] == shape[:-1] and known.tokens >= shape.tokens:
-                shape = known
-                break
-        channel = self._latest = self._channels.get(shape) or self._open(shape, streams.device_of(like))
+        """Returns a group that is ready for a step of this shape: the smallest that has room for its tokens."""
+        if (channel := self._channels.get(shape)) is None:
+            shape = next((known for known in self._shapes if known[:-1] == shape[:-1] and known >= shape), shape)
+            channel = self._open(shape, streams.device_of(like))
+        self._latest = channel
         if channel.version != self._version:
             self._align(channel)
         channel.drained_until = 0.0

@@ -8,12 +8,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import deep_ep
+import epmesh
 import nixl_ep
 import pytest
 import torch
 import torch.distributed as dist
-from _epmesh_compat import streams
-from ranks import Job, Rank
+from _epmesh_compat import low_latency, runtime, streams
+from ranks import LIMIT_SECONDS, Job, Rank, SimulatedRank
 from reference import EXPERTS, HIDDEN, Batch, assert_same, batch, expected
 
 from .layers import low_latency_layer, prepare, slab_outputs, without
@@ -79,6 +80,7 @@ def test_a_rank_joins_through_a_new_store_warms_up_alone_leaves_and_comes_back(c
 @pytest.mark.parametrize("removal", ["disconnect", "mask"])
 def test_a_rank_that_is_removed_still_gets_its_last_combine(cpu: Job, removal: str) -> None:
     def main(rank: Rank) -> None:
+        vars(runtime).update(_DRAIN_SECONDS=LIMIT_SECONDS)
         buffer, of = nixl_buffer(rank, [0, 1], most_ranks=2), batch(rank.number, 8)
         rows, _, handle, _, _ = buffer.dispatch(of.x, of.ids, 8, use_fp8=False)
         y, _, hook = buffer.combine(slab_outputs(rows, rank.number), of.ids, of.weights, handle, return_recv_hook=True)
@@ -97,6 +99,49 @@ def test_a_rank_that_is_removed_still_gets_its_last_combine(cpu: Job, removal: s
                 buffer.disconnect_ranks([1])
             assert_serves(rank, buffer, [0, 1])
         assert_same(y, expected(of))
+
+    cpu.run(2, main)
+
+
+def test_after_a_barrier_a_live_rank_is_masked_at_once(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        vars(runtime).update(_DRAIN_SECONDS=LIMIT_SECONDS)
+        buffer = nixl_buffer(rank, [0, 1], most_ranks=2)
+        assert_serves(rank, buffer, [0, 0])
+        buffer.barrier()
+        buffer.update_mask_buffer(1 - rank.number, True)
+        assert_serves(rank, buffer, [rank.number, 1 - rank.number])
+        rank.meet("served")
+
+    cpu.run(2, main)
+
+
+@pytest.mark.parametrize("first_call", ["dispatch", "barrier"])
+def test_a_rank_that_leaves_as_a_first_call_begins_costs_no_timeout(cpu: Job, first_call: str) -> None:
+    def main(rank: Rank) -> None:
+        vars(runtime).update(_REDIAL_SECONDS=0.5)
+        buffer = nixl_buffer(rank, [0, 1], most_ranks=2, timeout_ms=1000 * LIMIT_SECONDS)
+        rank.meet("connected")
+        if rank.number == 1:
+            return buffer.destroy()
+        while buffer._runtime._mesh.peers():
+            time.sleep(0.005)
+        # The news comes just too late, and the timer that raises the timeout does not come too early.
+        with mock.patch.object(epmesh.Mesh, "peers", lambda _: [1]), mock.patch("threading.Timer"):
+            if first_call == "barrier":
+                buffer.barrier()
+            assert_serves(rank, buffer, [0, 1])
+
+    cpu.run(2, main)
+
+
+def test_ranks_that_have_warmed_up_with_different_sizes_take_steps_together(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        buffer, of = nixl_buffer(rank, [], most_ranks=2), batch(rank.number, 4)
+        low_latency_layer(rank, buffer, of, tokens=4 + 4 * rank.number)
+        buffer.connect_ranks([0, 1])
+        for most in 4, 6:
+            assert_same(low_latency_layer(rank, buffer, of, tokens=most), expected(of))
 
     cpu.run(2, main)
 
@@ -141,6 +186,8 @@ def test_a_graph_that_was_captured_alone_is_replayed_with_a_rank_that_has_arrive
         if arrival == "unmasked" or rank.number == 0:
             layer()
             assert_same(rank.get(out), unchanged(without(of, [other], 3)))
+            if isinstance(rank, SimulatedRank):  # it cannot capture PyTorch's kernels
+                vars(low_latency).update(used_weights=lambda _, weights: weights)
             with mock.patch.object(streams, "capturing", lambda: True):
                 step = rank.capture(layer)
         if arrival == "unmasked":

@@ -1,12 +1,14 @@
 """deep_ep's low-latency mode."""
 
 from pathlib import Path
+from unittest import mock
 
 import deep_ep
 import epmesh
 import nixl_ep
 import pytest
 import torch
+from _epmesh_compat import streams
 from ranks import Job, Rank
 from reference import EXPERTS, HIDDEN, MAX_TOKENS, assert_same, batch, expected
 
@@ -85,12 +87,27 @@ def test_a_dispatch_may_be_combined_never_or_again(job: Job) -> None:
     job.run(2, main)
 
 
-def test_slots_emptied_in_place_after_the_dispatch_add_nothing(cpu: Job) -> None:
+@pytest.mark.parametrize("order", [(0, 1, 1), (1, 0, 0)])
+def test_experts_may_work_in_place_whatever_the_order_of_the_combines(job: Job, order: tuple[int, ...]) -> None:
+    def main(rank: Rank) -> None:
+        buffer, halves, calls = deep_buffer(rank), [batch(rank.number + 2 * half, 3) for half in range(2)], []
+        for x, ids, weights in map(rank.put_batch, halves):
+            rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 3, EXPERTS, use_fp8=False)
+            calls.append((rows.copy_(rank.put(slab_outputs(rank.get(rows), rank.number))), ids, weights, handle))
+        for half in order:
+            assert_same(rank.get(buffer.low_latency_combine(*calls[half])[0]), expected(halves[half]))
+
+    job.run(2, main)
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_slots_emptied_in_place_after_the_dispatch_add_nothing(cpu: Job, capturing: bool) -> None:
     def main(rank: Rank) -> None:
         buffer, of = deep_buffer(rank), batch(rank.number, 5)
         rows, _, handle, _, _ = buffer.low_latency_dispatch(of.x, of.ids, 5, EXPERTS, use_fp8=False)
         of.ids[:, 0] = -1
-        y, _, _ = buffer.low_latency_combine(slab_outputs(rows, rank.number), of.ids, of.weights, handle)
+        with mock.patch.object(streams, "capturing", lambda: capturing):
+            y, _, _ = buffer.low_latency_combine(slab_outputs(rows, rank.number), of.ids, of.weights, handle)
         assert_same(y, expected(of))
 
     cpu.run(2, main)
@@ -159,11 +176,16 @@ def test_what_cannot_be_honoured_raises_and_uses_up_no_step(cpu: Job) -> None:
         rows, _, handle, _, _ = buffer.low_latency_dispatch(of.x, of.ids, 8, EXPERTS, use_fp8=False)
         with pytest.raises(NotImplementedError, match="use_logfmt"):
             buffer.low_latency_combine(rows, of.ids, of.weights, handle, use_logfmt=True)
-        with pytest.raises(epmesh.OutOfOrderError, match="never taken"):
+        with pytest.raises(epmesh.OutOfOrderError, match="take the handle's combine buffer"):
             buffer.low_latency_combine(rows, of.ids, of.weights, handle, zero_copy=True)
         with pytest.raises(ValueError, match=r"must be \[5, 2\]"):
             buffer.low_latency_combine(rows, of.ids, of.weights[:4], handle)
-        assert_same(buffer.low_latency_combine(slab_outputs(rows, 0), of.ids, of.weights, handle)[0], expected(of))
+        with pytest.raises(ValueError, match=r"the weights torch\.float32"):
+            buffer.low_latency_combine(rows, of.ids, of.weights.bfloat16(), handle, return_recv_hook=True)
+        buffer.get_next_low_latency_combine_buffer(handle).copy_(slab_outputs(rows, 0))
+        assert_same(buffer.low_latency_combine(rows, of.ids, of.weights, handle, zero_copy=True)[0], expected(of))
+        with pytest.raises(epmesh.OutOfOrderError, match="before each combine"):
+            buffer.low_latency_combine(rows, of.ids, of.weights, handle, zero_copy=True)
         buffer.destroy()
         with pytest.raises(epmesh.ClosedError, match="destroyed"):
             buffer.low_latency_dispatch(of.x, of.ids, 8, EXPERTS)
