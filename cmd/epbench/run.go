@@ -53,11 +53,19 @@ func defineRun(flags *pflag.FlagSet) action {
 	}
 }
 
-func describeBatches(w bench.Workload) string {
-	text := fmt.Sprintf("%s a rank, %s routing", bench.Count(w.Tokens, "token"), w.Routing)
-	if w.Layers != nil {
-		text += " (" + workload.DescribeLayers(w.Layers) + ")"
+func describeRouting(w bench.Workload) string {
+	if w.Layers == nil {
+		return w.Routing + " routing"
 	}
+	return fmt.Sprintf("%s routing (%s)", w.Routing, workload.DescribeLayers(w.Layers))
+}
+
+func describePlacement(w bench.Workload) string {
+	return cmp.Or(w.Placement, bench.Count(w.Replicas, "replica")+" of each expert")
+}
+
+func describeBatches(w bench.Workload) string {
+	text := fmt.Sprintf("%s a rank, %s", bench.Count(w.Tokens, "token"), describeRouting(w))
 	if w.Uneven {
 		return "up to " + text
 	}
@@ -68,8 +76,7 @@ func printRun(w io.Writer, r *bench.RunReport) {
 	field(w, "layer", "%s", describeLayer(r.Options))
 	field(w, "batches", "%s, %s", describeBatches(r.Workload), bench.Count(r.Iters, "round"))
 	if r.PlacementDigest != "" {
-		field(w, "placement", "%s, with up to %s on a rank",
-			cmp.Or(r.Placement, bench.Count(r.Replicas, "replica")+" of each expert"), bench.Count(r.MaxLocalExperts, "expert"))
+		field(w, "placement", "%s, with up to %s on a rank", describePlacement(r.Workload), bench.Count(r.MaxLocalExperts, "expert"))
 	}
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "%s", describeTransport(r.Platform))

@@ -19,15 +19,23 @@ type array struct {
 // tensor stands among decoded values for an array in a binary file, which is read only if it is needed.
 type tensor struct{ read func() (array, error) }
 
-// isArray reports whether a decoded value is a tensor, or lists that start with a number or a tensor.
+// isArray reports whether a decoded value is a tensor, or lists that are meant to hold numbers: they need hold only one.
 func isArray(value any) bool {
 	list, ok := value.([]any)
-	if !ok || len(list) == 0 {
+	if !ok {
 		_, ok = value.(tensor)
 		return ok
 	}
-	_, isNumber := list[0].(json.Number)
-	return isNumber || isArray(list[0])
+	return slices.ContainsFunc(list, func(item any) bool { return looksLikeNumber(item) || isArray(item) })
+}
+
+// looksLikeNumber reports whether a decoded value is a number, or one in quotes.
+func looksLikeNumber(value any) bool {
+	if text, quoted := value.(string); quoted {
+		return isNumber(text)
+	}
+	_, ok := value.(json.Number)
+	return ok
 }
 
 // toArray reads a tensor, or lists of equal lengths that hold numbers or tensors.

@@ -22,6 +22,7 @@ type columns struct {
 	layer, expert, count int         // -1 if there is none
 	experts              map[int]int // by column
 	width                int
+	stray                string // in a table with a column for each expert, the name of one that is not
 }
 
 func parseHeader(cells []string) (c columns, ok bool) {
@@ -37,15 +38,23 @@ func parseHeader(cells []string) (c columns, ok bool) {
 		}
 		return -1
 	}
-	c = columns{layer: find(layerKeys), expert: find(expertColumns), count: find(countColumns), width: len(cells)}
+	for len(names) > 1 && names[len(names)-1] == "" { // a separator may end each line
+		names = names[:len(names)-1]
+	}
+	c = columns{layer: find(layerKeys), expert: find(expertColumns), count: find(countColumns), width: len(names)}
 	if c.expert >= 0 {
 		return c, c.count >= 0
 	}
 	c.experts = map[int]int{}
 	for i, name := range names {
-		if expert, ok := numberIn(expertLabels, name); ok {
+		if expert, ok := numberIn(expertLabels, wholeNumber(name)); ok {
 			c.experts[i] = expert
+		} else if i != c.layer && (i > 0 || name != "") && c.stray == "" {
+			c.stray = fmt.Sprintf("column %d, %q,", i+1, cells[i])
 		}
+	}
+	if c.layer < 0 && names[0] == "" && c.stray == "" && len(c.experts) > 1 && c.experts[1] == 0 && c.experts[len(names)-1] == len(names)-2 {
+		c.layer = 0 // pandas leaves its index unnamed
 	}
 	return c, c.layer >= 0 && len(c.experts) > 0
 }
@@ -56,6 +65,7 @@ func (r *recording) addCSV(text []byte) error {
 		reader := csv.NewReader(bytes.NewReader(text))
 		reader.Comma, reader.FieldsPerRecord, reader.LazyQuotes, reader.TrimLeadingSpace = separator, -1, true, separator != '\t'
 		var header *columns
+		var names []string
 		for {
 			cells, err := reader.Read()
 			if errors.Is(err, io.EOF) {
@@ -66,9 +76,9 @@ func (r *recording) addCSV(text []byte) error {
 			for i := range cells {
 				cells[i] = strings.TrimSpace(cells[i])
 			}
-			if header == nil || !slices.ContainsFunc(cells[:1], isNumber) { // Joined files have a header each.
+			if header == nil || cells[0] != "" && !isNumber(cells[0]) || slices.Equal(cells, names) { // Joined files have a header each.
 				if c, ok := parseHeader(cells); ok {
-					header = &c
+					header, names = &c, cells
 					continue
 				}
 			}
@@ -80,7 +90,9 @@ func (r *recording) addCSV(text []byte) error {
 				return fmt.Errorf("line %d: %w", line, err)
 			}
 		}
-		if header != nil {
+		if header != nil && len(r.sets) == 0 {
+			return errors.New("the table has a header but no rows")
+		} else if header != nil {
 			return nil
 		}
 	}
@@ -94,6 +106,9 @@ func isNumber(cell string) bool {
 }
 
 func (c *columns) addRow(set *countSet, cells []string) error {
+	if c.stray != "" {
+		return fmt.Errorf("the header's %s is neither the layer nor an expert's number: remove it", c.stray)
+	}
 	if len(cells) > c.width && strings.Join(cells[c.width:], "") != "" {
 		return fmt.Errorf("it has %d cells but the header has %d: write numbers without separators", len(cells), c.width)
 	}

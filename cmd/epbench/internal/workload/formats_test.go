@@ -73,11 +73,12 @@ func TestCountsByLayerMayBeSpelledInManyWays(t *testing.T) {
 		`{"model.layers.1.mlp": {"counts": [5, 0, 1], "mean": [1, 1, 1]}, "model.layers.2.mlp": {"counts": [0, 2, 3]}}`,
 		`{"layers": [{"load": [0, 0, 0]}, {"load": [5, 0, 1]}, {"load": [0, 2, 3]}]}`,
 		`{"layer": 1, "counts": [4, 0, 0]}` + "\n" + `{"layer": 2, "counts": [0, 2, 3]} {"layer_id": "1", "counts": [1, 0, 1]}`,
-		`[{"layer_id": 1, "expert_id": 0, "count": 5}, {"layer_id": 1, "expert_id": 2, "count": 1}, {"layer_id": 2, "1": 2, "x": 0},
+		`[{"layer_id": 1, "expert_id": 0, "count": 5}, {"layer_id": 1, "expert_id": 2, "count": 1},
 		  {"layer_id": 2, "expert_id": 1, "count": 2}, {"layer_id": 2, "expert_id": 2, "count": 3}]`,
 		"layer_id,expert_id,count\n2,2,3\n1,0,4\n1,-1,9\n1,2,1\nlayer_id,expert_id,count\n1,0,1\n2,1,2\n",
 		"Load, by expert\n;Count;Expert ID; \"Layer\"\n0;5.0;0.0;1.0\n;;;\n1;1;2;1\n2;2;1;2\n3;3;2;2",
 		"layer\texpert_0\texpert_1\texpert_2\n1\t5\t0\t1\n2\t0\t2\t3",
+		",0,1,2,\n1,5,0,1,\n2,0,2,3,",
 	} {
 		for _, text := range savedAs(spelling) {
 			assert.Equal(t, map[int][]float64{1: {5, 0, 1}, 2: {0, 2, 3}}, countsOf(t, load(t, file(t, text))), spelling)
@@ -207,14 +208,20 @@ func TestBadCountsAndIDsNameTheCause(t *testing.T) {
 		`{"routed_experts": {"data": ""}}`:        "dtype and shape",
 		`{"prompt_routed_experts": [[[1]]], "routed_experts": [[[1], [2]]]}`: "earlier tokens have 1 layer(s)",
 		"{\"topk_ids\": [1]}\n{\"topk_ids\": [\n{\"topk_ids\": [1]}":         "line 2 is not valid JSON",
-		"0,0,9":                       "neither JSON nor a table with a header",
-		header + "0,0,1,234":          "line 2: it has 4 cells",
-		header + "0,0,1.234":          `line 2: count "1.234"`,
-		header + "0,0":                `line 2: count ""`,
-		header + "0,x,1":              `line 2: expert "x"`,
-		header + "\ntotal,0,1":        `line 3: layer "total"`,
-		header + "0,0,1\nUNKNOWN,0,1": "some do not",
-		"\x80\x04.":                   "a Python pickle: load it in Python",
+		`{"3": [NaN, 1], "4": [1, 2]}`:                                       `item 0 is "NaN"`,
+		`{"logical_count": [["9", "1"]]}`:                                    `item 0 is "9"`,
+		`{"3": {"0": null, "1": 1}, "4": {"0": 1}}`:                          "expert 0 in layer 3 has count null",
+		`{"expert": 0, "count": 1} {"expert": 1, "count": null}`:             "expert 1 has count null",
+		"layer,0,1,total\n3,1,1,2":                                           `column 4, "total", is neither`,
+		header:                                                               "a header but no rows",
+		"0,0,9":                                                              "neither JSON nor a table with a header",
+		header + "0,0,1,234":                                                 "line 2: it has 4 cells",
+		header + "0,0,1.234":                                                 `line 2: count "1.234"`,
+		header + "0,0":                                                       `line 2: count ""`,
+		header + "0,x,1":                                                     `line 2: expert "x"`,
+		header + "\ntotal,0,1":                                               `line 3: layer "total"`,
+		header + "0,0,1\nUNKNOWN,0,1":                                        "some do not",
+		"\x80\x04.":                                                          "a Python pickle: load it in Python",
 	})
 	_, err := LoadRouting(t.TempDir())
 	assert.ErrorContains(t, err, "the folder has neither")

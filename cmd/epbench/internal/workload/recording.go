@@ -161,7 +161,7 @@ func (r *recording) noteShape(object map[string]any) error {
 		if text, quoted := value.(string); quoted {
 			value = json.Number(text)
 		}
-		if _, ok := number(value); !ok {
+		if _, ok := number(value); !ok || key == "experts" && object[idsKey] != nil { // a row's own are not all there are
 			continue
 		}
 		experts, ok := integer(value, 1, maxExperts)

@@ -1,7 +1,6 @@
 package workload
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path"
@@ -146,30 +145,33 @@ func (r *recording) holdsCounts(at place) bool {
 
 // addCountRecord takes an object that is one expert's count, or a count for each of some experts, and reports whether it is.
 func (r *recording) addCountRecord(object map[string]any, at place) bool {
-	first := func(keys []string) any {
-		for _, key := range keys {
-			if value, ok := object[key].(json.Number); ok {
-				return value
-			}
-		}
-		return nil
-	}
-	if expert, count := first(expertColumns), first(countColumns); expert != nil && count != nil {
-		object = map[string]any{fmt.Sprint(expert): count}
-	} else if at.keys != "" && at.layer == NoLayer && !r.holdsCounts(at) {
+	has := func(key string) bool { _, present := object[key]; return present }
+	expertKey, countKey := slices.IndexFunc(expertColumns, has), slices.IndexFunc(countColumns, has)
+	if expertKey >= 0 && countKey >= 0 && !isArray(object[countColumns[countKey]]) {
+		object = map[string]any{fmt.Sprint(object[expertColumns[expertKey]]): object[countColumns[countKey]]}
+	} else if at.keys != "" && at.layer == NoLayer && !r.holdsCounts(at) || !countsByExpert(object) {
 		return false
 	}
-	counts := map[int]float64{}
-	for key, value := range object {
-		expert, labelled := numberIn(expertLabels, key)
-		count, isNumber := number(value)
+	set := r.set(at.keys)
+	for _, key := range sortedKeys(object) {
+		expert, labelled := numberIn(expertLabels, wholeNumber(key))
+		count, isNumber := number(object[key])
 		if !labelled || !isNumber {
+			set.fail(fmt.Errorf("expert %s%s has count %s, but both must be numbers", key, InLayer(at.layer), show(object[key])), at)
+			break
+		}
+		set.fail(set.add(at.layer, expert, count), at)
+	}
+	return true
+}
+
+// countsByExpert reports whether an object has experts for keys, and some number for a value.
+func countsByExpert(object map[string]any) (some bool) {
+	for key, value := range object {
+		if !expertLabels.MatchString(key) {
 			return false
 		}
-		counts[expert] += count
+		some = some || looksLikeNumber(value)
 	}
-	for _, expert := range sortedKeys(counts) {
-		r.set(at.keys).fail(r.set(at.keys).add(at.layer, expert, counts[expert]), at)
-	}
-	return len(counts) > 0
+	return some
 }
