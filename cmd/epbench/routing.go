@@ -13,6 +13,7 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
+	"github.com/epmesh/epmesh/ep"
 )
 
 // layerFlag is --layer: some numbers, or all.
@@ -67,7 +68,7 @@ func addPlacementFlags(flags *pflag.FlagSet, w *workloadFlags, s *setupFlags) {
 // resolveRouting completes the shape from the files of the routing and the placement, and settles the layers.
 func (w *workloadFlags) resolveRouting(given workload.Shape) (bench.Workload, error) {
 	resolved := w.Workload
-	placedLayers, err := w.resolvePlacement(&resolved, &given)
+	placed, err := w.resolvePlacement(&resolved)
 	if err == nil && !isGenerated(w.Routing) {
 		err = refuseStream("--routing", w.Routing)
 	}
@@ -78,10 +79,13 @@ func (w *workloadFlags) resolveRouting(given workload.Shape) (bench.Workload, er
 	if err != nil {
 		return resolved, usage.Mark(err)
 	}
+	if !routing.StatesExperts() {
+		given.Experts = cmp.Or(given.Experts, placed.Experts)
+	}
 	shape := routing.Complete(given, defaultShape)
 	resolved.Hidden, resolved.Experts, resolved.TopK = shape.Hidden, shape.Experts, shape.TopK
 
-	have := routing.Layers()
+	have, placedLayers := routing.Layers(), bench.PlacedLayers(placed)
 	if have == nil {
 		have = placedLayers
 	}
@@ -94,34 +98,25 @@ func (w *workloadFlags) resolveRouting(given workload.Shape) (bench.Workload, er
 	return resolved, w.layer.check(have, w.Routing)
 }
 
-// resolvePlacement takes what the flags leave open from the placement's file, and returns the layers that it names.
-func (w *workloadFlags) resolvePlacement(resolved *bench.Workload, given *workload.Shape) ([]int, error) {
-	switch {
-	case w.ranks == nil:
-		return nil, nil
-	case w.Replicas < 1:
-		return nil, usage.Errorf("--replicas is %d but must be at least 1", w.Replicas)
-	case w.Replicas > 1 && w.Placement != "":
-		return nil, usage.Errorf("--placement says where replicas go, so it cannot go with --replicas: give that to epbench plan")
-	case w.Replicas == 1: // which is the default placement
+// resolvePlacement returns the placement's file, or an empty one, and takes the ranks from it unless a flag gives them.
+func (w *workloadFlags) resolvePlacement(resolved *bench.Workload) (*ep.PlacementFile, error) {
+	if w.Replicas == 1 { // which is the default placement
 		resolved.Replicas = 0
 	}
-	if !w.flags.Changed("placement") {
-		return nil, nil
+	switch {
+	case w.ranks != nil && w.Replicas < 1:
+		return nil, usage.Errorf("--replicas is %d but must be at least 1", w.Replicas)
+	case !w.flags.Changed("placement"):
+		return new(ep.PlacementFile), nil
+	case w.Replicas > 1:
+		return nil, usage.Errorf("--placement says where replicas go, so it cannot go with --replicas: give that to epbench plan")
 	}
 	if err := refuseStream("--placement", w.Placement); err != nil {
 		return nil, err
 	}
 	file, err := bench.ReadPlacement(w.Placement)
-	if err != nil {
-		return nil, err
-	}
-	if !w.flags.Changed("ranks") {
+	if err == nil && !w.flags.Changed("ranks") {
 		*w.ranks = file.Ranks
 	}
-	given.Experts = cmp.Or(given.Experts, file.Experts)
-	if layers := bench.PlacedLayers(file); len(layers) > 0 {
-		return layers, nil
-	}
-	return nil, nil
+	return file, err
 }

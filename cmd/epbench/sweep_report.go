@@ -43,7 +43,10 @@ func describeSweep(axes bench.Axes, r *bench.SweepReport) [][2]string {
 	layer := fmt.Sprintf("hidden %d, %s, top-%d", first.Hidden, bench.Count(first.Experts, "expert"), first.TopK)
 	combine := first.Options
 	combine.Combine, combine.CombineDType = strings.Join(axes.Combines, " or "), strings.Join(axes.CombineDTypes, " or ")
-	layer += fmt.Sprintf(", %s, %s, %s routing%s", describeCombine(combine), first.Layout, first.Routing, describeOutputs(first.Options))
+	layer += fmt.Sprintf(", %s, %s, %s%s", describeCombine(combine), first.Layout, describeRouting(first.Workload), describeOutputs(first.Options))
+	if first.PlacementDigest != "" {
+		layer += ", " + describePlacement(first.Workload)
+	}
 	if first.Graph {
 		layer += ", graph"
 	}

@@ -26,9 +26,14 @@ func ReadPlacement(path string) (*ep.PlacementFile, error) {
 	return file, nil
 }
 
-// PlacedLayers returns the numbers of the layers that have tables of their own.
-func PlacedLayers(file *ep.PlacementFile) []int {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(file.Tables)), func(layer int) bool { return layer == ep.EveryLayer })
+// PlacedLayers returns the numbers of the layers that have tables of their own, or nil.
+func PlacedLayers(file *ep.PlacementFile) (layers []int) {
+	for _, layer := range slices.Sorted(maps.Keys(file.Tables)) {
+		if layer != ep.EveryLayer {
+			layers = append(layers, layer)
+		}
+	}
+	return layers
 }
 
 // tablesOf returns the table of each of the layers in a file, which must be for so many experts and ranks.

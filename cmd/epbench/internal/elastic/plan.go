@@ -111,6 +111,7 @@ func Run(ctx context.Context, setup harness.Setup, spec Spec, onProgress harness
 	if err != nil {
 		return Report{}, err
 	}
+	spec.Layers = spec.Layers[:min(len(spec.Layers), batchesInTurn)] // no batch would be of the others
 	if setup.Store != "" {
 		return runAgent(ctx, spec, config, onProgress)
 	}
@@ -132,6 +133,11 @@ func (s Spec) conduct(ctx context.Context, config Config, others *agents, onProg
 		Header: bench.NewHeader("elastic"), Outcome: bench.OutcomeOf(""), Workload: s.Workload, Replicas: s.Replicas,
 		Notes: append([]string{}, setup.Notes()...),
 	}
+	inputs, err := s.Inputs()
+	if err != nil {
+		return report, err
+	}
+	report.Notes = append(report.Notes, inputs.Router.Notes()...)
 	for i, phase := range s.Plan {
 		if onProgress != nil {
 			onProgress(i, len(s.Plan))

@@ -2,7 +2,7 @@
 // experts, the tokens themselves, and plans by which ranks come and go.
 //
 // Whatever is generated depends on a [Key] alone, so any rank can work out what any other sent.
-// Files may be UTF-8 or UTF-16, with any line ending. Every error is one of bad input, and
+// Text files may be UTF-8 or UTF-16, with any line ending. Every error is one of bad input, and
 // names the file and the place in it.
 package workload
 

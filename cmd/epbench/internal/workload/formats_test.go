@@ -133,6 +133,17 @@ func TestRoutedExpertsAreSplitByLayer(t *testing.T) {
 	}
 }
 
+func TestAnArrayWithoutANameSaysHowItWasTaken(t *testing.T) {
+	for text, want := range map[string]string{
+		"[[[1, 2], [0, 2]]]": "is taken as ids",
+		"[[[1, 2], [2, 2]]]": "is taken as counts, [steps",
+		"[[1, 2], [0, 2]]":   "if it is tokens' ids",
+	} {
+		assert.Contains(t, load(t, file(t, text)).Notes()[0], want)
+	}
+	assert.Empty(t, load(t, file(t, "[[1, 2], [0, 3]]")).Notes())
+}
+
 func TestDenseLayersOfATopOneModelAreLeftOut(t *testing.T) {
 	text := `{"routed_experts": [` + strings.Repeat("[[0], [0]], [[0], [1]], ", 8) + "[[0], [2]]]}"
 	assert.Equal(t, map[int][]float64{1: {8, 8, 1}}, countsOf(t, load(t, file(t, text))))

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+
+	"github.com/epmesh/epmesh/cmd/epbench/internal/textfile"
 )
 
 // Plan says which ranks make up the group, phase after phase.
@@ -47,7 +49,7 @@ func LoadPlan(path string) (Plan, error) {
 }
 
 func readPlan(path string) (Plan, error) {
-	text, err := readJSONText(path)
+	text, err := textfile.Read(path)
 	if err != nil {
 		return nil, err
 	}

@@ -57,7 +57,7 @@ func (r *recording) decodeRouted(text string, at place) (array, error) {
 			len(data), tokens, r.givenTopK)
 	}
 	a, err := unpack(data, "I32", []int{tokens, len(data) / (4 * tokens * r.givenTopK), r.givenTopK}, false)
-	if err == nil && !distinctIDs(a) {
+	if err == nil && !couldBeIDs(a) {
 		err = fmt.Errorf("with top-%d a token would name an expert twice: check the top-k", r.givenTopK)
 	}
 	return a, err
@@ -81,8 +81,11 @@ func decodeShaped(object map[string]any) (array, error) {
 	return unpack(data, numPyType(name), shape, false)
 }
 
-// distinctIDs reports whether each row could be a token's ids, or the zeros that stand where none were recorded.
-func distinctIDs(a array) bool {
+// couldBeIDs reports whether each row could be a token's ids, or the zeros that stand where none were recorded.
+func couldBeIDs(a array) bool {
+	if a.width() > maxTopK {
+		return false
+	}
 	for i := range a.values {
 		start := i - i%a.width()
 		row, id := a.values[start:][:a.width()], a.id(i)

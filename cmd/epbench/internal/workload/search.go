@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"path"
@@ -33,28 +34,36 @@ func (r *recording) addValue(value any, line int) error {
 	if err != nil {
 		return err
 	}
-	if len(a.shape) == 3 {
+	switch {
+	case len(a.shape) == 3:
 		return r.addUnnamed(a, line)
+	case len(a.shape) == 2 && couldBeIDs(a) && !couldBeCounts(a):
+		r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as counts, [layers, experts]: "+
+			"if it is tokens' ids, save it under the name %q", a.shape, idsKey))
 	}
 	return r.set("").addArray(a, NoLayer)
 }
 
-// addUnnamed takes an array that could be ids, [tokens, layers, top-k], or counts, [steps, layers, experts].
-// A token's ids differ from each other, and a step's layers count the same number of slots.
-func (r *recording) addUnnamed(a array, line int) error {
-	distinct, balanced := a.width() <= maxTopK && distinctIDs(a), true
-	for step := range slices.Chunk(a.values, max(a.shape[1]*a.width(), 1)) {
+// couldBeCounts reports whether, in each step of [..., layers, experts], the layers that count any slots count as many.
+func couldBeCounts(a array) bool {
+	for step := range slices.Chunk(a.values, max(a.shape[len(a.shape)-2]*a.width(), 1)) {
 		total := 0.0
 		for layer := range slices.Chunk(step, a.width()) {
-			if sum := sum(layer); sum != 0 {
-				balanced, total = balanced && (total == 0 || sum == total), sum
+			slots := sum(layer)
+			if total = cmp.Or(total, slots); slots != 0 && slots != total {
+				return false
 			}
 		}
 	}
-	switch {
-	case distinct && balanced:
+	return true
+}
+
+// addUnnamed takes an array that could be ids, [tokens, layers, top-k], or counts, [steps, layers, experts].
+func (r *recording) addUnnamed(a array, line int) error {
+	switch ids := couldBeIDs(a); {
+	case ids && couldBeCounts(a):
 		return fmt.Errorf(`an array of the shape %v could be ids or counts: save it under the name %q or %q`, a.shape, routedKey, logicalKey)
-	case distinct:
+	case ids:
 		r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as ids, [tokens, layers, top-k]", a.shape))
 		return r.addRouted(a, NoLayer, line)
 	}

@@ -9,12 +9,7 @@ import (
 	"math"
 	"regexp"
 	"strconv"
-
-	"github.com/epmesh/epmesh/cmd/epbench/internal/textfile"
 )
-
-// readJSONText is textfile.Read.
-func readJSONText(path string) ([]byte, error) { return textfile.Read(path) }
 
 var errTrailingComma = errors.New("remove the comma before the closing bracket")
 
