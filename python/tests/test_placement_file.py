@@ -27,19 +27,16 @@ def test_a_group_serves_with_a_files_table(cpu: Job) -> None:
     cpu.run(2, main)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "cause"),
-    [
+def test_a_bad_file_is_explained(tmp_path: Path) -> None:
+    path = tmp_path / "placement.json"
+    for old, new, cause in (
         ("epmesh-placement", "other", "not a placement"),
         ('"format_version": 1', '"format_version": 2', "format_version is 2"),
         ('"ranks": 2,', "", "lacks the field 'ranks'"),
         ('"layer": 3, ', "", "only one for a layer"),
         ("]}\n", "", "line 4"),
         ('{"table"', '{"layer": 2, "table"', r"no table for layer 7, but for \[2, 3\]"),
-    ],
-)
-def test_a_bad_file_is_explained(tmp_path: Path, old: str, new: str, cause: str) -> None:
-    path = tmp_path / "placement.json"
-    path.write_text(SAMPLE.read_text().replace(old, new, 1))
-    with pytest.raises(epmesh.BadInputError, match=cause):
-        epmesh.PlacementFile(path).table(7)
+    ):
+        path.write_text(SAMPLE.read_text().replace(old, new, 1))
+        with pytest.raises(epmesh.BadInputError, match=cause):
+            epmesh.PlacementFile(path).table(7)
