@@ -24,6 +24,12 @@ up
 up" ]; do sleep 0.05; done
 `
 
+// routed moves the second host's addresses to subnets of their own, with a route over each link.
+const routed = `for i in 0 1; do
+  there=eth$((1 - i)); ip -n other address flush dev $there; ip -n other address add 10.78.$i.2/24 dev $there
+  ip route add 10.78.$i.0/24 dev eth$i; ip -n other route add 10.77.$i.0/24 dev $there
+done`
+
 // onTwoHosts runs a rank on each host with its devices, after some more commands. It prints rank 0's report, an empty
 // line, and the bytes that eth0 and eth1 have sent, and then received.
 func onTwoHosts(t *testing.T, before, flags, ours, theirs string) *process {
@@ -38,10 +44,6 @@ printf '\n\n'; cat /sys/class/net/eth[01]/statistics/tx_bytes /sys/class/net/eth
 func TestChannelsSpreadOverTheLinksThatBothRanksName(t *testing.T) {
 	t.Parallel()
 	const both, first, second = "from eth0 to its eth1, and from eth1 to its eth0", "from eth0 to its eth1", "from eth1 to its eth0"
-	const routed = `for i in 0 1; do
-  there=eth$((1 - i)); ip -n other address flush dev $there; ip -n other address add 10.78.$i.2/24 dev $there
-  ip route add 10.78.$i.0/24 dev eth$i; ip -n other route add 10.77.$i.0/24 dev $there
-done`
 	const unplugged = "ip link add eth2 type veth; ip address add 10.77.2.1/24 dev eth2; ip link set eth2 up"
 	for name, c := range map[string]struct {
 		before, flags, ours, theirs, pairs string
@@ -71,6 +73,12 @@ done`
 			}
 		})
 	}
+}
+
+func TestAPairOfDevicesWithNoRouteIsNamed(t *testing.T) {
+	t.Parallel()
+	const unrouted = "\nip route delete 10.78.1.0/24; ip -n other route delete 10.77.1.0/24"
+	onTwoHosts(t, routed+unrouted, "--channels 2", "eth0,eth1", "eth1,eth0").fails(2, "UCX finds no path", "from eth1 to its eth0")
 }
 
 func TestRanksOnOneHostShareMemoryWhateverDevicesTheyName(t *testing.T) {

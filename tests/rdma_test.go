@@ -17,10 +17,11 @@ import (
 
 // rdmaJob is an epbench job of two ranks.
 type rdmaJob struct {
-	flags string
-	paths []string
-	under [2]string // for each rank, a command that runs the rest
-	lossy bool      // its path drops the packets of UCX's wire-up, as a wrong GID does on real RoCE
+	flags  string
+	paths  []string
+	under  [2]string // for each rank, a command that runs the rest
+	lossy  bool      // its path drops the packets of UCX's wire-up, as a wrong GID does on real RoCE
+	spread bool      // over both ports
 }
 
 func (j rdmaJob) start(t *testing.T) (ranks []*process) {
@@ -34,6 +35,9 @@ func (j rdmaJob) start(t *testing.T) (ranks []*process) {
 		port, env := ports[0], []string{fmt.Sprint("RANK=", rank), "WORLD_SIZE=2"}
 		if j.lossy { // nothing joins the two ports, and with this variable UCX 1.13 drops its packets on either
 			port, env = ports[rank], append(env, "UCX_UD_ETH_DGID_CHECK=y")
+		}
+		if j.spread {
+			port = strings.Join(ports, ",")
 		}
 		command := slices.Concat(args(under, epbench(t)), args(j.flags, j.paths...), common, []string{"--net-devices", port})
 		ranks = append(ranks, start(t, command[0], command[1:], env...))
@@ -52,6 +56,13 @@ func (j rdmaJob) report(t *testing.T) string {
 // withLockLimit runs a rank as a user would who has that much for ulimit -l.
 func withLockLimit(bytes int) string {
 	return fmt.Sprintf("prlimit --memlock=%d setpriv --bounding-set -ipc_lock", bytes)
+}
+
+func TestRDMASpreadsPutsOverTwoPorts(t *testing.T) {
+	job := rdmaJob{flags: "run --json --iters 2 --warmup 0 --tokens 4 --channels 2", under: [2]string{"unshare --ipc", ""}, spread: true}
+	r := decode[wayReport](t, job.report(t))
+	assert.True(t, r.Verified)
+	assert.Regexp(t, `puts are native .*; the channels go from \S+ to its \S+, and from`, r.Peers[0].Reason)
 }
 
 func TestRDMAPassesVerify(t *testing.T) {

@@ -153,7 +153,7 @@ func TestWhereUCXWouldSpreadPutsTheReceiverCounts(t *testing.T) {
 	if !versionAtLeast(1, 16) {
 		t.Skip("this UCX keeps to one lane")
 	}
-	r := newRoute(t, Transport{Way: RMA, Devices: "all," + strings.Join(testPorts, ",")}) // which leaves the choice to UCX
+	r := newRoute(t, Transport{Way: RMA, Devices: "^lo"}) // which leaves all ports to UCX
 	assert.Equal(t, "rma", r.link.Way())
 	assert.Contains(t, r.link.Reason(), "cannot be ordered on several lanes")
 	assert.ErrorContains(t, r.link.CheckGPU(), "only native puts")
