@@ -36,7 +36,7 @@ def route(
         describe("valid_tokens", valid_tokens, copies),
         stream,
         tag,
-        placement,
+        placement % 2**64,
         describe("memory", memory),
         most_tokens,
         slab_rows,

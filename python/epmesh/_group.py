@@ -221,7 +221,7 @@ class Group(Closing):
             x: [tokens, hidden], or with the opaque wire, bytes. A rank without tokens may leave out all tensors.
             topk_ids: [tokens, top_k] of int16, int32, int64 or uint32. -1 leaves a slot empty.
             topk_weights: float32 [tokens, top_k]. With the exact combine, they may come with that instead.
-            tag: must be the same on all ranks. The layer's number is a good one.
+            tag: from 0 to 2**63 - 1, and the same on all ranks. The layer's number is a good one.
             placement: by default the group's.
             scales: [tokens, n], which travel with x on the opaque wire.
             valid_tokens: int32 [1], how many rows are tokens. A GPU reads it, so one graph serves smaller batches.

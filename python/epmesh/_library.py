@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import GeneratorType
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from . import _abi
 from ._errors import BadInputError, ClosedError, Error, OutOfOrderError, PartialError
@@ -195,6 +195,21 @@ def close(handle: int, *in_use: object) -> None:
     if lib.close(handle) == _OUT_OF_ORDER:
         # This is a signal handler or a finalizer, which is running within another call of this thread's.
         _thread.start_new_thread(functools.partial(close, handle, *in_use), ())
+
+
+class Resource:
+    """What stands for an object of the library's. A copy of a model shares it, and no other process can have it."""
+
+    __slots__ = ()
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"epmesh: a {type(self).__name__} cannot be pickled: each process makes its own")
 
 
 class Handle:

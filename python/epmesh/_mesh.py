@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from . import _abi, _device
 from ._errors import BadInputError, Error, choose
-from ._library import Handle, check, lib, nanoseconds, opened, ranks_from, wait
+from ._library import Handle, Resource, check, lib, nanoseconds, opened, ranks_from, wait
 from ._store import Rendezvous, Store, of_process_group
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ def ranks_of(listed: Iterable[int]) -> list[int]:
     return sorted({_abi.integer("a rank", rank) for rank in _abi.entries(listed)})
 
 
-class Closing:
+class Closing(Resource):
     """A context manager that closes itself. Closing again does nothing, and any thread may do it."""
 
     _handle: Handle

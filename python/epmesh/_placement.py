@@ -7,10 +7,10 @@ from typing import Any
 from . import _abi
 from ._device import Device
 from ._errors import BadInputError
-from ._library import block, check, lib
+from ._library import Resource, block, check, lib
 
 
-class Placement:
+class Placement(Resource):
     """A table in a group's memory, which lists the ranks of each expert. It lasts as long as the group.
 
     Tokens are spread evenly over an expert's replicas on active ranks. All ranks must use the same table in a step.
@@ -42,9 +42,10 @@ class Placement:
 
 
 def handle_of(placement: Placement) -> int:
+    """Returns its handle as an int64, which an operator can take. Modulo 2**64 that is the handle again."""
     if not isinstance(placement, Placement):
         raise BadInputError(f"epmesh: placement is {type(placement).__name__} but must be from Group.new_placement")
-    return placement._handle
+    return placement._handle if placement._handle < 2**63 else placement._handle - 2**64
 
 
 def plan(

@@ -11,6 +11,7 @@ from torch import Tensor
 from . import _along, _operators
 from ._device import require
 from ._errors import BadInputError, PartialError
+from ._library import Resource
 from ._state import ScaleLayout, State, Wire, scales_by_row
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ class Rows(NamedTuple):
     topk_weights: Tensor | None
 
 
-class Routes:
+class Routes(Resource):
     """Where one batch's slots went, from Group.route or Step.routes. Any number can be kept, and used again and again.
 
     Rows go along them through the group's buffers in chunks, with the order and the bits of a step. Each call counts

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _abi
 from ._device import TENSOR_BYTES
 from ._errors import BadInputError, ClosedError, OutOfOrderError, PartialError
-from ._library import failed, failure, lib, wait
+from ._library import Resource, failed, failure, lib, wait
 from ._state import State
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ _PLACES = {
 }
 
 
-class Step(ABC):
+class Step(Resource, ABC):
     """One dispatch and its combine. It ends in `combine`, `abandon` or `discard`.
 
     The tensors are the group's own memory, which later steps use again: they hold this step's rows from `receive`
@@ -181,7 +181,7 @@ class EagerStep(Step):
             describe("topk_weights", weights, copies),
             self._stream,
             tag,
-            placement,
+            placement % 2**64,
             b"" if scales is None else describe("scales", scales, copies),
             b"" if valid_tokens is None else describe("valid_tokens", valid_tokens, copies),
             describe("memory", self._memory) if keep else b"",

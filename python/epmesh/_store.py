@@ -73,4 +73,8 @@ def of_process_group(group: "dist.ProcessGroup | None") -> tuple[Rendezvous, int
         raise BadInputError(f"epmesh: ranks meet through a ProcessGroup that has this rank or a Store, not {group!r}")
     with _meshes_lock:
         _meshes_of[group] = serial = _meshes_of.get(group, 0) + 1
-    return Rendezvous(group.get_group_store(), f"epmesh-{serial}/", used_once=True), group.rank(), group.size()
+    if hasattr(group, "get_group_store"):
+        store = group.get_group_store()
+    else:  # in PyTorch 2.7
+        store = dist.distributed_c10d._get_process_group_store(group)
+    return Rendezvous(store, f"epmesh-{serial}/", used_once=True), group.rank(), group.size()

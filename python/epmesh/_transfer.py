@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import _abi, _device
 from ._errors import BadInputError
-from ._library import Handle, block, callback, check, hold, lib, opened, wait, wait_for
+from ._library import Handle, Resource, block, callback, check, hold, lib, opened, wait, wait_for
 from ._mesh import Closing, Mesh
 
 # A broadcast names types as a safetensors file does.
@@ -30,7 +30,7 @@ def _memory_of(tensors: Iterable[Tensor]) -> list[object]:
     return [tensor.untyped_storage() for tensor in tensors]
 
 
-class Request:
+class Request(Resource):
     """A transfer that goes on in the background. It keeps its tensors, which must be left alone until it is done."""
 
     def __init__(self, handle: int, endpoint: Endpoint, tensors: Sequence[Tensor]) -> None:

@@ -196,6 +196,27 @@ def test_a_compiled_rank_steps_with_an_eager_one_at_any_batch_size(hardware: Job
     hardware.run(2, main)
 
 
+def test_layers_with_their_own_placements_and_tags_are_compiled_and_differentiable(hardware: Job) -> None:
+    def main(rank: Rank) -> None:
+        with rank.group() as group:
+
+            def layer(x: Tensor, ids: Tensor, weights: Tensor, placement: epmesh.Placement, tag: int) -> Any:
+                step = group.dispatch(x, ids, weights, placement=placement, tag=tag)
+                routes = group.route(ids, weights, placement=placement, tag=tag, most_tokens=8)
+                return step.counts, routes.counts, step.combine(step.input)
+
+            mine = batch(0, 8)
+            x, ids, weights = rank.put_batch(mine)
+            wanted = 2 * torch.stack([(mine.ids == expert).any(1).sum() for expert in range(6)]).int()
+            placements = [group.new_placement([[(expert + at) % 2] for expert in range(6)]) for at in range(3)]
+            for run, tokens in (compiled(rank, layer), x), (layer, x.detach().requires_grad_()):
+                for tag, placement in enumerate(placements):
+                    for counts in run(tokens, ids, weights, placement, tag)[:2]:
+                        assert_same(rank.get(counts), wanted[placement.local()])
+
+    hardware.run(2, main)
+
+
 @pytest.mark.parametrize(("way", "settings"), CASES[:3])
 def test_compiled_layers_have_gradients(hardware: Job, way: str, settings: dict[str, Any]) -> None:
     def main(rank: Rank) -> None:

@@ -1,12 +1,14 @@
 """The library brings a Go runtime and UCX into the interpreter. Neither may get in its way."""
 
 import _thread
+import copy
 import ctypes
 import ctypes.util
 import functools
 import gc
 import operator
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -273,6 +275,21 @@ def test_a_group_that_is_dropped_leaves(cpu: Job) -> None:
         rank.meet("noticed")
 
     cpu.run(2, main)
+
+
+def test_a_copy_of_a_model_shares_its_group_and_a_pickle_is_refused(cpu: Job) -> None:
+    def main(rank: Rank) -> None:
+        model, endpoint = torch.nn.Module(), epmesh.Endpoint(rank.mesh())
+        model.group = group = rank.group()
+        take_step(group)
+        assert copy.deepcopy(model).group is group
+        transfers = endpoint, endpoint.allocate(8), endpoint.irecv(torch.zeros(1), 0)
+        for resource in group, group.mesh, group.placement, group.empty_routes(), group.dispatch(), *transfers:
+            assert copy.copy(resource) is resource
+            with pytest.raises(TypeError, match="each process makes its own"):
+                pickle.dumps(resource)
+
+    cpu.run(1, main)
 
 
 def test_a_program_exits_cleanly_with_everything_open() -> None:
