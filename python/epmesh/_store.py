@@ -5,6 +5,7 @@ import threading
 import weakref
 from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 
 from . import _abi
@@ -75,6 +76,8 @@ def of_process_group(group: "dist.ProcessGroup | None") -> tuple[Rendezvous, int
         _meshes_of[group] = serial = _meshes_of.get(group, 0) + 1
     if hasattr(group, "get_group_store"):
         store = group.get_group_store()
-    else:  # in PyTorch 2.7
+    elif group in dist.distributed_c10d._world.pg_map:  # in PyTorch 2.7
         store = dist.distributed_c10d._get_process_group_store(group)
+    else:
+        raise BadInputError(f"epmesh: PyTorch {torch.__version__} hides this group's store: give that store to a Mesh")
     return Rendezvous(store, f"epmesh-{serial}/", used_once=True), group.rank(), group.size()

@@ -1,12 +1,9 @@
 """The library brings a Go runtime and UCX into the interpreter. Neither may get in its way."""
 
-import _thread
 import copy
 import ctypes
 import ctypes.util
-import functools
 import gc
-import operator
 import os
 import pickle
 import signal
@@ -21,7 +18,7 @@ from pathlib import Path
 import epmesh
 import pytest
 import torch
-from epmesh import _abi, _dlpack, _library
+from epmesh import _dlpack
 from ranks import Job, Rank, signal_when_waiting, when_waiting
 from reference import HIDDEN, assert_same, batch, expected, run_experts
 
@@ -37,6 +34,12 @@ def mapping_of(address: int) -> str | None:
         if int(start, 16) <= address < int(end, 16):
             return line
     return None
+
+
+def output_of(program: str) -> str:
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 def take_step(group: epmesh.Group) -> None:
@@ -133,11 +136,14 @@ def test_a_combine_that_is_resumed_still_has_the_outputs_that_the_caller_has_dro
 
 
 def test_ctrl_c_just_before_a_callback_fails_it() -> None:
-    loaded: list[tuple[int, int]] = []
-    load = functools.partial(_library.callback(_abi.Load, lambda *args: loaded.append(args)), None, 2, 3)
-    # No Python runs between these calls, as none does while the library works.
-    assert list(map(operator.methodcaller("__call__"), [load, _thread.interrupt_main, load, load])) == [0, None, 1, 0]
-    assert isinstance(_library.failure(), KeyboardInterrupt) and loaded == [(2, 3)] * 2
+    # No Python runs between the four calls, as none does while the library works. Here, an audit hook might.
+    program = """
+import _thread, functools, operator
+from epmesh import _abi, _library
+load = functools.partial(_library.callback(_abi.Load, print), None, 2, 3)
+print(*map(operator.methodcaller("__call__"), [load, _thread.interrupt_main, load, load]), repr(_library.failure()))
+"""
+    assert output_of(program) == "2 3\n2 3\n0 None 1 0 KeyboardInterrupt()\n"
 
 
 def test_a_signal_handler_may_wait_for_a_transfer(cpu: Job) -> None:
@@ -301,8 +307,7 @@ request = epmesh.Endpoint(mesh).irecv(torch.zeros(1), 0)
 group = epmesh.Group(mesh, experts=1, top_k=1, hidden=8, max_tokens=1)
 rows = group.dispatch(torch.ones(1, 8).bfloat16(), torch.zeros(1, 1).int(), torch.ones(1, 1)).input
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
+    assert output_of(program) == "8\n"
 
 
 def another_ucx_user() -> ctypes.CDLL:
