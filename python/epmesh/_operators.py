@@ -301,7 +301,10 @@ def receive(
         for copy in by_row[:2]:
             if copy is not None:
                 (copy.view(torch.uint8) if copy.element_size() == 1 else copy).masked_fill_(copies[2][..., :1] < 0, 0)
-    memory = state.device.empty([0], torch.uint8) if step._memory is None else step._memory
+    if (memory := step._memory) is None:
+        memory = state.device.empty([0], torch.uint8)
+    else:
+        step._register_routes()
     five: Five = copies[0], copies[1], copies[2], copies[3], copies[4]
     return *five, *_copy_index(state, step.counts, step.offsets, rows is not None), memory
 

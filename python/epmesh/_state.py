@@ -155,14 +155,14 @@ class State:
         return self.device.empty((self._routes_head + tokens * self._routes_per_token,), torch.uint8)
 
     def keep_routes(
-        self, memory: Tensor, routes: _abi.Routes, stream: int, has_valid_tokens: bool
+        self, memory: Tensor, routes: _abi.Routes, stream: int, has_valid_tokens: bool, owner: Handle | None = None
     ) -> tuple[Tensor, Tensor]:
         """Makes routes last as long as their memory, by which they are then known. Returns their counts and offsets."""
         address = memory.data_ptr()
         entry = KeptRoutes(routes.handle, routes.counts.shape[0], routes.rows, stream, has_valid_tokens)
         self.routes[address] = entry
-        storage = memory.untyped_storage()
-        not_at_exit(weakref.finalize(storage, _forget_routes, self.routes, address, entry, Handle(routes.handle)))
+        storage, owner = memory.untyped_storage(), owner or Handle(routes.handle)
+        not_at_exit(weakref.finalize(storage, _forget_routes, self.routes, address, entry, owner))
         words = memory.view(torch.int32)
         counts, offsets = (
             words[((part.data or address) - address) // 4 :][: part.shape[0]]

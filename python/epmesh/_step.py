@@ -14,7 +14,7 @@ from torch import Tensor
 from . import _abi
 from ._device import TENSOR_BYTES
 from ._errors import BadInputError, ClosedError, OutOfOrderError, PartialError
-from ._library import Resource, failed, failure, lib, wait
+from ._library import Handle, Resource, failed, failure, lib, wait
 from ._state import State
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _pack_batch, _pack_result = _abi.packer(_abi.Batch), _abi.packer(_abi.Result)
 _NEW_STEP = bytes(_abi.sized(_abi.Step))
 _StepBytes = ctypes.c_char * len(_NEW_STEP)
+_NEW_ROUTES = bytes(_abi.sized(_abi.Routes))
 _HANDLE = struct.Struct(f"{_abi.Step.handle.offset}xQ").unpack_from
 _LEFT_OUT = bytes(TENSOR_BYTES)
 _READ_ONLY = frozenset({"counts", "offsets", "sources"})  # the library reads these again
@@ -144,7 +145,7 @@ class EagerStep(Step):
     """A step whose calls go straight to the library. Each takes the current stream."""
 
     __slots__ = (
-        "_described", "_handle", "_has_valid_tokens", "_in_use", "_kept", "_memory", "_output", "_read_only",
+        "_described", "_handle", "_has_valid_tokens", "_in_use", "_index", "_kept", "_memory", "_output", "_read_only",
         "_received", "_state", "_stream", "_tokens", "_weights",
     )  # fmt: skip
 
@@ -170,7 +171,8 @@ class EagerStep(Step):
         self._state, self._tokens, self._received = state, 0 if x is None else x.shape[0], receive
         self._output: Tensor | None = None
         self._memory = state.routes_memory(self._tokens) if keep else None
-        self._kept: tuple[Tensor, Tensor, list[int]] | None = None  # the routes' counts, offsets and rows
+        self._kept: tuple[_abi.Routes, Handle, torch.Size] | None = None  # the routes, their owner and input's shape
+        self._index: tuple[Tensor, Tensor, list[int]] | None = None  # their counts, offsets and rows
         self._weights, self._has_valid_tokens = weights, valid_tokens is not None
         self._read_only: list[tuple[str, Tensor, int]] = []  # those given out, with their versions
         self._in_use: object = None  # the caller's tensors that the library may still read
@@ -249,19 +251,26 @@ class EagerStep(Step):
 
     def _keep_routes(self) -> None:
         if self._memory is not None:
-            routes = _abi.sized(_abi.Routes)
+            routes = _abi.Routes.from_buffer_copy(_NEW_ROUTES)
             self._check(lib.step_routes(self._handle, ctypes.byref(routes)))
-            index = self._state.keep_routes(self._memory, routes, self._stream, self._has_valid_tokens)
-            self._kept = (*index, list(self.input.shape[:-1]))
+            self._kept = routes, Handle(routes.handle), self.input.shape
+
+    def _register_routes(self) -> tuple[Tensor, Tensor, list[int]]:
+        """Makes the routes known by their memory. That costs as much as a step, so it waits until they are needed."""
+        if self._kept is None or self._memory is None:
+            raise OutOfOrderError("epmesh: a step has routes only if it has keep_routes=True, and has been received")
+        if self._index is None:
+            routes, owner, shape = self._kept
+            index = self._state.keep_routes(self._memory, routes, self._stream, self._has_valid_tokens, owner)
+            self._index = (*index, list(shape[:-1]))
+        return self._index
 
     @property
     def routes(self) -> Routes:
         from ._routes import Routes  # whose operators need this module
 
-        if self._kept is None:
-            raise OutOfOrderError("epmesh: a step has routes only if it has keep_routes=True, and has been received")
         weights = None if self._weights is None else self._weights.detach()
-        return Routes(self._state, self._memory, self._tokens, weights, *self._kept)
+        return Routes(self._state, self._memory, self._tokens, weights, *self._register_routes())
 
     def receive(self) -> None:
         described = _StepBytes.from_buffer_copy(_NEW_STEP)

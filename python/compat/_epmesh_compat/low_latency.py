@@ -46,7 +46,6 @@ class Handle:
         self._slots, self._ranks, self._sizes = slots, ranks, sizes
         self._sources, self._counts = step.sources, step.counts
         self._received = self._ended = False
-        self._routes: epmesh.Routes | None = None
         self._staged: Tensor | None = None
         self._sent: tuple[Tensor, Tensor] | None = None  # the weights and the result of a combine that has been sent
         channel.steps.append(self)
@@ -149,12 +148,11 @@ class Handle:
         return out
 
     def _combine_along_routes(self, outputs: Tensor, weights: Tensor) -> Tensor:
-        self._routes = self._routes or self._step.routes
         if outputs is not self._staged:  # they may be the received rows, and routes take no memory of the group's
             outputs = outputs.clone()
         _make_room(self._channel)
         try:
-            result = self._routes.combine(outputs, topk_weights=weights)
+            result = self._step.routes.combine(outputs, topk_weights=weights)
         except epmesh.PartialError as error:
             self._runtime.tolerate(error)
             result = error.result
