@@ -1,6 +1,10 @@
 package workload
 
-import "regexp"
+import (
+	"regexp"
+	"slices"
+	"strings"
+)
 
 // spelling is one family of keys that give a size.
 type spelling struct {
@@ -36,8 +40,7 @@ var (
 		spelled(`(moe_)?(n|num)_(active|activated|selected|chosen)_(routed_|primary_)?experts?|num_selects`, nil),
 		spelled(`(n_|num_)?experts?_(used|active)(_count)?`, nil),
 		spelled(`topk`, isNumeric),
-		// Anywhere else, top_k is how many tokens generation samples from.
-		spelled(`top_k|k`, func(_ *part, s setting) bool { return s.inSection }),
+		spelled(`top_k|k`, isForRouting),
 	}
 )
 
@@ -47,6 +50,7 @@ var fixedTopK = map[string]int{"switch_transformers": 1, "nllb-moe": 2}
 var (
 	innerWidthKey = regexp.MustCompile(`^(moe|experts?)_(intermediate|ffn|ffn_hidden|inter)_(size|dim)$`)
 	switchKey     = regexp.MustCompile(`^((is|use|enable)_moe(_block)?|moe(_enabled?)?)$`)
+	moeFamily     = regexp.MustCompile(`(?i)moe(_text)?$`) // and not the vision tower of one
 	layerCountKey = regexp.MustCompile(`^(num_hidden_layers|num_layers|n_layers?)$`)
 	expertWord    = regexp.MustCompile(`(^|_)(moe|experts?)(_|$)`)
 )
@@ -56,6 +60,13 @@ func hasInnerWidth(p *part, _ setting) bool { return len(p.find(innerWidthKey)) 
 
 // outsideSections leaves out the widths in a section on the experts, which may be their inner ones.
 func outsideSections(_ *part, s setting) bool { return !s.inSection }
+
+// isForRouting tells a router's top_k from the number of tokens that generation samples from. Older versions of
+// Transformers wrote the latter, with top_p, into every nested config.
+func isForRouting(p *part, s setting) bool {
+	topP := strings.TrimSuffix(s.path, s.key) + "top_p"
+	return s.inSection && !slices.ContainsFunc(p.settings, func(other setting) bool { return other.path == topP })
+}
 
 // isNumeric is for keys that may also hold something else, such as names.
 func isNumeric(_ *part, s setting) bool {

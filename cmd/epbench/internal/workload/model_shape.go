@@ -105,8 +105,11 @@ func whyDense(parts []*part) string {
 			break // a switch further out is another part's
 		}
 	}
+	// One expert is how families that are not always MoE say that a model is dense.
+	family, _ := parts[0].value("model_type").(string)
+	routesToOne := (topK.most > 0 || errTopK != nil) && (family == "" || moeFamily.MatchString(family))
 	switch {
-	case errExperts != nil || experts.most > 1 || experts.most == 1 && (topK.most > 0 || errTopK != nil):
+	case errExperts != nil || experts.most > 1 || experts.most == 1 && routesToOne:
 		return ""
 	case experts.path != "":
 		return fmt.Sprintf("%s is %d", experts.path, experts.most)
@@ -136,7 +139,7 @@ func (p *part) whySwitchedOff() string {
 // hintsAtExperts reports whether a part is of a MoE family, for when its number of experts is null or has an unknown key.
 func (p *part) hintsAtExperts() bool {
 	family, _ := p.value("model_type").(string)
-	return strings.Contains(strings.ToLower(family), "moe") || len(expertsSize.settings(p)) > 0 ||
+	return moeFamily.MatchString(family) || len(expertsSize.settings(p)) > 0 ||
 		slices.ContainsFunc(p.settings, func(s setting) bool {
 			n, _ := number(s.value)
 			return n > 1 && expertWord.MatchString(s.key)

@@ -123,6 +123,8 @@ func TestFlagsFillInWhatAFileLacks(t *testing.T) {
 		{`{"hidden_size": 64, "model_type": "new_moe"}`, "or top-k: give --experts and --topk", Shape{Experts: 16, TopK: 2}},
 		{`{"text_config": {"hidden_size": 64, "num_experts": null}, "talker_config": {` + moe + `}}`, "give --experts and --topk", Shape{Experts: 16, TopK: 2}},
 		{`{"hidden_size": 64, "num_experts": 40000, "moe_topk": 2}`, "1 to 32767: correct it, or give --experts", Shape{Experts: 16}},
+		{`{"d_model": 64, "ffn_config": {"num_experts": 16, "top_k": 4, "top_p": 1}}`, "no top-k: give --topk", Shape{TopK: 2}},
+		{`{"model_type": "jamba", "hidden_size": 64, "num_experts": 1, "moe_topk": 1}`, "dense model", Shape{Experts: 16, TopK: 2}},
 		{`{"hidden_size": 64, "top_k": 50}`, "dense model", Shape{Experts: 16, TopK: 2}},
 		{`{"use_moe": false, ` + moe + `}`, "dense model, with no experts to dispatch to (use_moe is false)", Shape{Experts: 16, TopK: 2}},
 		{`{"hybrid_override_pattern": "M-M*", ` + moe + `}`, "dense model", Shape{Experts: 16, TopK: 2}},
