@@ -1,6 +1,7 @@
 package main
 
 import (
+	"os"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -58,6 +59,9 @@ func addSetupFlags(flags *pflag.FlagSet) *setupFlags {
 
 func (s *setupFlags) resolve() (harness.Setup, error) {
 	setup := s.Setup
+	if text := harness.NoStoreNotice(os.LookupEnv); text != "" && setup.Store == "" {
+		notice("warning: %s", text)
+	}
 	if err := setup.Resolve(); err != nil {
 		return setup, err
 	}

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,14 +32,19 @@ var launchers = []launcherVariables{
 	{"JOB_COMPLETION_INDEX", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
 }
 
+// firstLauncher returns the index of the first launcher that has numbered this process, or -1.
+func firstLauncher(lookup func(string) (string, bool)) int {
+	return slices.IndexFunc(launchers, func(l launcherVariables) bool {
+		text, _ := lookup(l.rank)
+		return text != ""
+	})
+}
+
 // identify takes the rank from the first launcher that has numbered this process, and its place on the host from the
 // first that gives one and numbers it the same: under srun --mpi=pmi2, or with RANK copied from SLURM_PROCID, only
 // Slurm does. Failing that, ranks are taken to fill the hosts in order, so that the rank itself picks a GPU.
 func identify(lookup func(string) (string, bool)) (Identity, error) {
-	first := slices.IndexFunc(launchers, func(l launcherVariables) bool {
-		text, _ := lookup(l.rank)
-		return text != ""
-	})
+	first := firstLauncher(lookup)
 	if first < 0 {
 		return Identity{}, usage.Errorf("--store makes this process one rank: set RANK and WORLD_SIZE, or start it with torchrun, mpirun or srun")
 	}
@@ -67,6 +73,20 @@ func identify(lookup func(string) (string, bool)) (Identity, error) {
 	}
 	id.LocalRanks = max(id.LocalRanks, 1)
 	return id, nil
+}
+
+// NoStoreNotice returns what to tell a process without a store if a launcher has made it one of several, or else nothing.
+func NoStoreNotice(lookup func(string) (string, bool)) string {
+	first := firstLauncher(lookup)
+	if first < 0 {
+		return ""
+	}
+	l := launchers[first]
+	if id, err := l.read(lookup); err == nil && id.Ranks > 1 {
+		return fmt.Sprintf("%s and %s make this process rank %d of %d, but without --store it runs a job of its own, on this host only: "+
+			"for one job of all %[4]d, give --store dir:PATH or etcd://HOST:PORT", l.rank, l.ranks, id.Rank, id.Ranks)
+	}
+	return ""
 }
 
 // read gives -1 for a variable that is not set.
