@@ -21,8 +21,10 @@ func init() {
 	register(command{
 		name: "verify", order: 25, define: defineVerify,
 		summary: "Check a matrix of model shapes and edge cases, as a cluster's acceptance test",
-		details: "Every case takes two steps on the given transport and device. Each rank compares the rows that it\n" +
-			"receives and its results with the reference, to the bit. The simulator gets smaller shapes.\n",
+		details: "Every case takes two steps or more on the given transport and device. Each rank compares the rows that it\n" +
+			"receives and its results with the reference, to the bit. The simulator gets smaller shapes.\n\n" +
+			"--model, --tokens or any other flag of a layer adds the cases layer/*, at that shape and with those formats.\n" +
+			"--only layer/ runs them alone.\n",
 	})
 }
 
@@ -32,7 +34,7 @@ func defineVerify(flags *pflag.FlagSet) action {
 	junit := flags.String("junit", "", "also write the results to `FILE` as JUnit XML, even if the run fails; with --store, rank 0 does")
 	flags.StringVar(&spec.Only, "only", "", "run only the cases whose names match `REGEXP`")
 	flags.Uint64Var(&spec.Seed, "seed", 1, "the `N` from which tokens and routings follow")
-	setupFlags := addSetupFlags(flags)
+	setupFlags, resolveLayer := addSetupFlags(flags), addVerifiedLayerFlags(flags)
 	return func(ctx context.Context, _ []string) error {
 		var report verify.Report
 		setup, err := setupFlags.resolve()
@@ -41,6 +43,9 @@ func defineVerify(flags *pflag.FlagSet) action {
 			if _, err := os.Stat(filepath.Dir(*junit)); err != nil {
 				return usage.Errorf("--junit: %v", err)
 			}
+		}
+		if err == nil {
+			spec.Layer, err = resolveLayer(spec.Seed)
 		}
 		if err == nil {
 			onProgress, finish := progressBar(setup)
@@ -58,6 +63,33 @@ func defineVerify(flags *pflag.FlagSet) action {
 			err = report.Err()
 		}
 		return errors.Join(err, unwritten)
+	}
+}
+
+// verifiedChunkTokens is the default size of the chunks in which verify streams a long batch.
+const verifiedChunkTokens = 512
+
+// addVerifiedLayerFlags adds the flags of the user's own layer. It resolves to nil if none of them is given.
+func addVerifiedLayerFlags(flags *pflag.FlagSet) (resolve func(seed uint64) (*verify.Layer, error)) {
+	own := pflag.NewFlagSet("", pflag.ContinueOnError)
+	own.SortFlags = false
+	w := addWorkloadFlags(own)
+	own.BoolVar(&w.CopyOut, "copy-out", false, "have the experts write to a buffer of their own, and hand it over in each step")
+	own.IntVar(&w.ChunkTokens, "chunk-tokens", 0, fmt.Sprintf(
+		"stream each batch through buffers sized for `N` tokens a rank, or with 0 do not; above %d tokens the default is %d", longBatch, verifiedChunkTokens))
+	own.Lookup("uneven").Hidden = true // one case is so and one is not, but it may be among a job's flags
+	flags.AddFlagSet(own)
+	return func(seed uint64) (*verify.Layer, error) {
+		given := false
+		own.VisitAll(func(f *pflag.Flag) { given = given || f.Changed })
+		if !given {
+			return nil, nil
+		}
+		if w.Seed = seed; w.Tokens > longBatch && !own.Changed("chunk-tokens") {
+			w.ChunkTokens = verifiedChunkTokens
+		}
+		resolved, err := w.resolve()
+		return &verify.Layer{Model: w.model, Workload: resolved}, err
 	}
 }
 
@@ -89,11 +121,14 @@ func printVerify(w io.Writer, r *verify.Report) {
 	}
 	columns.Flush()
 	fmt.Fprintln(w)
+	if r.Layer != nil {
+		field(w, "layer", "%s", describeLayer(r.Layer.Options))
+	}
 	field(w, "device", "%s", describeDevice(r.Platform))
 	field(w, "transport", "%s", describeTransport(r.Platform))
 	field(w, "cases", "%d passed, %d failed", r.Passed, r.Failed)
 	if r.Device == harness.Simulator {
-		field(w, "shapes", "cut down for the simulator")
+		field(w, "shapes", "the built-in ones are cut down for the simulator")
 	}
 	field(w, "verified", "%s", describeOutcome(r.Outcome))
 }

@@ -22,12 +22,14 @@ type Enrollment struct {
 	Store           rendezvous.Store
 	Network         *inproc.Network // for the inproc transport
 
-	phased *phasedRanks
+	phased      *phasedRanks
+	directory   string // of Store, for a launched process
+	expectsLoss bool   // a peer that fails is not worth a warning
 }
 
 // EnrollmentOf returns the enrollment of a rank that was launched.
 func EnrollmentOf(parent *launch.Parent) Enrollment {
-	return Enrollment{Rank: parent.Rank, LocalRank: parent.Rank, Store: parent.Store, Network: parent.Network}
+	return Enrollment{Rank: parent.Rank, LocalRank: parent.Rank, Store: parent.Store, Network: parent.Network, directory: parent.Directory}
 }
 
 // Rank is one connected rank and its device.
@@ -63,20 +65,38 @@ func Connect(ctx context.Context, setup Setup, enrollment Enrollment) (*Rank, er
 	} else if r.Device, err = OpenDevice(setup, near.ordinal); err != nil {
 		return nil, err
 	}
-	transport := r.transport()
-	if setup.Device == Simulator {
-		transport = notingTransport{transport, &r.mappings}
-	}
-	r.Mesh, err = channels.Connect(ctx, channels.Config{
-		Rank: enrollment.Rank, Members: enrollment.Members, MaxRanks: enrollment.MaxRanks, Store: enrollment.Store,
-		Transport: transport, Secret: os.Getenv(SecretVariable), Timeout: setup.Timeout, Logger: setup.logger(enrollment.Rank),
-	})
-	if err != nil {
+	if err := r.connect(ctx); err != nil {
 		r.Device.Close()
 		return nil, err
 	}
 	return r, nil
 }
+
+func (r *Rank) connect(ctx context.Context) (err error) {
+	transport, logger := r.transport(), r.Setup.logger(r.Rank)
+	if r.Setup.Device == Simulator {
+		transport = notingTransport{transport, &r.mappings}
+	}
+	if r.expectsLoss && !r.Setup.Verbose {
+		logger = nil
+	}
+	r.Mesh, err = channels.Connect(ctx, channels.Config{
+		Rank: r.Rank, Members: r.Members, MaxRanks: r.MaxRanks, Store: r.Store,
+		Transport: transport, Secret: os.Getenv(SecretVariable), Timeout: r.Setup.Timeout, Logger: logger,
+	})
+	return err
+}
+
+// Scoped returns the same rank with a Device that owns only what is allocated through it, and so can be closed early.
+// What it returns is not to be closed itself.
+func (r *Rank) Scoped() *Rank {
+	scoped := &Rank{Enrollment: r.Enrollment, Setup: r.Setup, Mesh: r.Mesh, Device: r.Device.share()}
+	r.OnClose(scoped.Device.Close)
+	return scoped
+}
+
+// Excuse has peers wait for this rank for several timeouts, as long as its process answers, until end is called.
+func (r *Rank) Excuse() (end func()) { return r.control().Excuse() }
 
 func (r *Rank) transport() channels.Transport {
 	s := &r.Setup

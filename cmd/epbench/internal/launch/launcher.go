@@ -22,7 +22,8 @@ import (
 // Command is the first argument of a rank process.
 const Command = "launched-rank"
 
-// Launcher is the ranks of one job. It is safe for concurrent use.
+// Launcher is the ranks of one job. It is safe for concurrent use. The zero Launcher starts processes that are
+// given no store.
 type Launcher struct {
 	directory string           // the store of processes
 	store     rendezvous.Store // and of goroutines

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"os/exec"
 	"syscall"
 	"time"
 )
@@ -47,6 +48,16 @@ func (p *Process) Receive(ctx context.Context, message any) error {
 		return fmt.Errorf("rank %d died (%w)", p.Rank, p.exit)
 	}
 	return fmt.Errorf("rank %d has %w", p.Rank, ErrFinished)
+}
+
+// IsKill reports whether an error of Receive says that the process died of SIGKILL.
+func IsKill(err error) bool {
+	exit, ok := errors.AsType[*exec.ExitError](err)
+	if !ok {
+		return false
+	}
+	status, _ := exit.Sys().(syscall.WaitStatus)
+	return status.Signaled() && status.Signal() == syscall.SIGKILL
 }
 
 // Kill ends the rank without warning, even if it is stopped, and waits for that. Peers see a goroutine

@@ -39,9 +39,10 @@ func (r *Role) play(ctx context.Context, parent *Parent) {
 
 // Parent is a rank's handle on whoever started it.
 type Parent struct {
-	Rank    int
-	Store   rendezvous.Store // where the launcher's ranks meet
-	Network *inproc.Network  // nil unless they are goroutines
+	Rank      int
+	Store     rendezvous.Store // where the launcher's ranks meet
+	Directory string           // that store's, if they are processes
+	Network   *inproc.Network  // nil unless they are goroutines
 
 	line *line
 }
@@ -83,8 +84,11 @@ func Serve(args []string) error {
 		return err
 	}
 
-	parent := &Parent{Rank: rank, line: listen(os.NewFile(parentFD, "parent"))}
-	if parent.Store, err = rendezvous.Dir(directory, ""); err != nil {
+	parent := &Parent{Rank: rank, Directory: directory, line: listen(os.NewFile(parentFD, "parent"))}
+	if directory != "" {
+		parent.Store, err = rendezvous.Dir(directory, "")
+	}
+	if err != nil {
 		parent.Fail(err)
 		<-parent.line.hungUp
 		removeDirectory(directory)

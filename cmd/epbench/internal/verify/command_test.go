@@ -3,9 +3,11 @@ package verify
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -51,7 +53,7 @@ func TestCommand(t *testing.T) {
 		require.NoError(t, err)
 		assert.True(t, report.Verified)
 		assert.Equal(t, "cuda-sim", report.Device)
-		assert.Equal(t, len(all), report.Passed)
+		assert.Equal(t, len(all)+len(killCases(2)), report.Passed)
 	})
 
 	t.Run("passes with a store, and rank 0 reports", func(t *testing.T) {
@@ -64,6 +66,45 @@ func TestCommand(t *testing.T) {
 		require.NoError(t, err, "%s", out)
 		assert.Contains(t, string(out), "4 passed, 0 failed")
 		assert.Contains(t, read(t, junit), `tests="4" failures="0" errors="0"`)
+	})
+
+	t.Run("kills a rank and takes the user's layer with a store, and again in the same one", func(t *testing.T) {
+		store, junit := t.TempDir(), filepath.Join(t.TempDir(), "junit.xml")
+		for _, only := range []string{"^(kill|layer)/", "kill/mid-dispatch$|layer/decode"} {
+			args := []string{"--only", only, "--model", "mixtral-8x7b", "--hidden", "64", "--tokens", "2000", "--json", "--junit", junit}
+			other := rankOfTwo(t, "1", store, args...)
+			require.NoError(t, other.Start())
+			out, err := rankOfTwo(t, "0", store, args...).Output()
+			require.NoError(t, errors.Join(other.Wait(), err))
+			var report Report
+			require.NoError(t, json.Unmarshal(out, &report))
+			assert.Equal(t, "kill/mid-dispatch", report.Cases[0].Name)
+			assert.Equal(t, len(report.Cases), report.Passed)
+			require.NotNil(t, report.Layer)
+			assert.Equal(t, []int{2000, 512, 64, 8, 2},
+				[]int{report.Layer.Tokens, report.Layer.ChunkTokens, report.Layer.Hidden, report.Layer.Experts, report.Layer.TopK})
+			assert.Contains(t, read(t, junit), `<property name="model" value="mixtral-8x7b">`)
+			assert.Contains(t, read(t, junit), `<testcase name="layer/decode"`)
+			left, err := filepath.Glob(filepath.Join(store, "*", "*rank*"))
+			require.NoError(t, err)
+			assert.Empty(t, left)
+		}
+	})
+
+	t.Run("refuses a layer before any case runs", func(t *testing.T) {
+		for flags, want := range map[string]string{
+			"--tokens 65537":         "at most 65536",
+			"--tokens 0":             "--tokens is 0",
+			"--model nothing":        "neither a file",
+			"--experts 4 --topk 5":   "4",
+			"--layout per-token":     "needs --combine local",
+			"--tokens 5 --only ^ids": "let it match layer/",
+			"--tokens 65536 --hidden 65536 --topk 64 --chunk-tokens 0": "of host memory",
+		} {
+			out, err := command(t, strings.Fields("--device cpu "+flags)...).CombinedOutput()
+			assert.EqualError(t, err, "exit status 2", flags)
+			assert.Contains(t, string(out), want, flags)
+		}
 	})
 
 	t.Run("fails and writes JUnit if a rank never arrives", func(t *testing.T) {

@@ -44,7 +44,17 @@ type expectation struct {
 	holders   ep.Table // in order
 	batches   []batch  // by rank
 	sent      map[[2]int32]payload
+
+	goneFrom stage // the first that the victim does not finish
+	lost     []int // the tokens that the latest call has reported
 }
+
+func (e *expectation) victim() int { return len(e.batches) - 1 }
+
+func (e *expectation) isGone(at stage) bool { return e.goneFrom != 0 && at >= e.goneFrom }
+
+// isVoid reports whether the rows from a rank must not be used.
+func (e *expectation) isVoid(rank int) bool { return e.isGone(dispatching) && rank == e.victim() }
 
 func expect(s *scenario, seed uint64, step int, ranks []int) (*expectation, error) {
 	if s.formats != nil {
@@ -202,6 +212,9 @@ func (e *expectation) checkResult(rank int, y []uint16) error {
 	combine := reference.Combine{Element: e.element(), Local: e.config.Combine == ep.Local, FP8: e.config.CombineWire == ep.FP8}
 	want, outputs := make([]uint16, hidden), make([]uint16, b.topK*hidden)
 	for token := range b.tokens {
+		if slices.Contains(e.lost, token) {
+			continue
+		}
 		p, slots := e.payload(rank, token), make([]reference.Slot, b.topK)
 		values := e.values(p)
 		for k, id := range b.ids[token*b.topK:][:b.topK] {

@@ -111,7 +111,7 @@ func (n *inspection) checkPlace(s segment) bool {
 		n.notef("%s: %d rows are said to lie in rows %d to %d of %d", s.name, end-s.first, s.first, s.next, len(n.sources)/2)
 		return false
 	}
-	if !slices.Equal(n.sources[2*s.first:2*end], s.sources) {
+	if usable := n.usable(s); !slices.Equal(n.sources[2*s.first:][:len(usable)], usable) {
 		n.notef("%s: the sources of its rows are wrong or out of order", s.name)
 	}
 	if slices.ContainsFunc(n.sources[2*end:2*s.next], isSet) || s.expert < 0 && slices.ContainsFunc(n.ids[end*n.e.config.TopK:], isSet) {
@@ -120,8 +120,17 @@ func (n *inspection) checkPlace(s segment) bool {
 	return true
 }
 
+// usable returns the sources of a segment's rows, without those of a victim that has gone, which come last.
+func (n *inspection) usable(s segment) []int32 {
+	for len(s.sources) > 0 && n.e.isVoid(int(s.sources[len(s.sources)-2])) {
+		s.sources = s.sources[:len(s.sources)-2]
+	}
+	return s.sources
+}
+
 // answer checks a segment's rows, and writes their outputs and gradients.
 func (n *inspection) answer(s segment) error {
+	s.sources = n.usable(s)
 	e, count, hidden, width := n.e, len(s.sources)/2, n.e.config.Hidden, n.In.Dim(n.In.Dims()-1)*n.In.DType().Size()
 	rows, outputs := n.read(harness.BufferOf(n.In).Slice(s.first*width, count*width)), make([]uint16, count*hidden)
 	if n.err != nil || count == 0 {

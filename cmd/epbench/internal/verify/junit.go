@@ -4,6 +4,7 @@ import (
 	"encoding/xml"
 	"fmt"
 	"strconv"
+	"strings"
 )
 
 type junitSuite struct {
@@ -43,6 +44,15 @@ func JUnit(report Report, runErr error) ([]byte, error) {
 	if report.Ranks > 0 {
 		suite.Properties = []junitProperty{
 			{"ranks", strconv.Itoa(report.Ranks)}, {"transport", report.Transport}, {"device", report.Device}, {"device_name", report.DeviceName},
+		}
+	}
+	if l := report.Layer; l != nil {
+		if l.Model != "" {
+			suite.Properties = append(suite.Properties, junitProperty{"model", l.Model})
+		}
+		for _, setting := range l.Options.Settings() {
+			name := strings.ReplaceAll(strings.TrimPrefix(setting.Name, "--"), "-", "_")
+			suite.Properties = append(suite.Properties, junitProperty{name, setting.Value})
 		}
 	}
 	for _, c := range report.Cases {

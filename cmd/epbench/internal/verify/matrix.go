@@ -24,6 +24,9 @@ type scenario struct {
 	bounded bool // Route is given MostTokens, and the caller's tensors are as large as any batch could need
 	reuse   *reuse
 
+	kill stage // in whose middle a rank is killed
+	mesh int   // and the number of the mesh that has that rank
+
 	formats []ep.Format // one for each step, in place of the group's
 	slab    bool        // each step has the smallest slab that it may
 	late    bool        // the weights are given at combine

@@ -68,20 +68,25 @@ func (t *trial) ownTensors(e *expectation) *received {
 	return got
 }
 
-// call makes a call that waits for peers, after meeting them, and waits for its work. A peer's failure is noted.
-func (t *trial) call(ctx context.Context, e *expectation, call func() error) error {
-	if err := t.Meet(ctx); err != nil {
+// call makes a call that waits for peers, after meeting them, and waits for its work. A peer's failure is noted,
+// unless it is the victim's.
+func (t *trial) call(ctx context.Context, e *expectation, at stage, call func() error) error {
+	if err := t.meet(ctx); err != nil {
 		return err
 	}
 	err := call()
 	if err != nil && !errors.As(err, new(*ep.PartialError)) {
 		return err
 	}
-	t.note(e, err)
 	if err := t.Device.Synchronize(); err != nil {
 		return err
 	}
-	return t.Meet(ctx)
+	if report := cmp.Or(err, t.group.Status()); e.isGone(at) {
+		t.noteLoss(e, report)
+	} else {
+		t.note(e, report)
+	}
+	return t.meet(ctx)
 }
 
 // playStreamed routes a step's batch, and takes it along those routes and back.
@@ -91,14 +96,14 @@ func (t *trial) playStreamed(ctx context.Context, e *expectation) error {
 		return err
 	}
 	memory := t.buffers[e.step].routes
-	routing := ep.Routing{
+	wanted := ep.Routing{
 		Experts: batch.Experts, Weights: batch.Weights, ValidTokens: batch.ValidTokens, Tag: batch.Tag, Stream: batch.Stream,
 		Memory: memory.Tensor(ep.U8, memory.Size), SlabRows: batch.SlabRows,
 	}
 	if t.bounded {
-		routing.MostTokens = t.tokens()
+		wanted.MostTokens = t.tokens()
 	}
-	err = t.call(ctx, e, func() (err error) { t.routes[e.step], err = t.group.Route(ctx, routing); return err })
+	err = t.call(ctx, e, routing, func() (err error) { t.routes[e.step], err = t.group.Route(ctx, wanted); return err })
 	if err != nil {
 		return err
 	}
@@ -122,7 +127,7 @@ func (t *trial) deliver(ctx context.Context, e *expectation, batch *ep.Batch, d 
 			return nil, err
 		}
 	}
-	if err := t.call(ctx, e, func() error { return t.group.DispatchAlong(ctx, t.routes[e.step], d) }); err != nil {
+	if err := t.call(ctx, e, dispatching, func() error { return t.group.DispatchAlong(ctx, t.routes[e.step], d) }); err != nil {
 		return nil, err
 	}
 	return got, t.runExperts(e, got)
@@ -137,7 +142,7 @@ func (t *trial) bringBack(ctx context.Context, e *expectation, batch *ep.Batch, 
 	if err := t.Device.Fill(buffers.y, 0xff); err != nil {
 		return err
 	}
-	if err := t.call(ctx, e, func() error { return t.group.CombineAlong(ctx, t.routes[e.step], back) }); err != nil {
+	if err := t.call(ctx, e, combining, func() error { return t.group.CombineAlong(ctx, t.routes[e.step], back) }); err != nil {
 		return err
 	}
 	return t.check(e)
@@ -219,7 +224,7 @@ func (e *expectation) checkGradients(rank int, got []float32) error {
 	b := &e.batches[rank]
 	for i, id := range b.ids[:b.tokens*b.topK] {
 		var want float32
-		if id >= 0 {
+		if id >= 0 && (!e.isGone(combining) || e.holder(rank, i/b.topK, int(id)) != e.victim()) {
 			want = gradient(rank, i/b.topK, int(id))
 		}
 		if got[i] != want {

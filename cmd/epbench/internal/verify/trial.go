@@ -16,6 +16,7 @@ import (
 type trial struct {
 	*harness.Rank
 	*scenario
+	job   *harness.Rank // the rank on the job's own mesh, or nil for a victim
 	seed  uint64
 	gains []float32 // of this rank's experts
 
@@ -29,7 +30,23 @@ type trial struct {
 }
 
 func newTrial(r *harness.Rank, s *scenario, seed uint64) *trial {
-	return &trial{Rank: r, scenario: s, seed: seed, gains: layer.Gains(s.config.Experts)}
+	return &trial{Rank: r, job: r, scenario: s, seed: seed, gains: layer.Gains(s.config.Experts)}
+}
+
+func (t *trial) describe() Case {
+	c := Case{Name: t.name, Tokens: t.tokens(), Hidden: t.config.Hidden, Experts: t.config.Experts, TopK: t.config.TopK}
+	if t.stream > 0 {
+		c.ChunkTokens = t.config.MaxTokens
+	}
+	return c
+}
+
+// meet waits for the job's ranks. A victim waits for nobody.
+func (t *trial) meet(ctx context.Context) error {
+	if t.job == nil {
+		return nil
+	}
+	return t.job.Meet(ctx)
 }
 
 func (t *trial) note(e *expectation, difference error) {
@@ -40,6 +57,9 @@ func (t *trial) note(e *expectation, difference error) {
 
 // run returns the first difference that any rank has found. After an error the ranks are no longer in line.
 func (t *trial) run(ctx context.Context) (wrong string, err error) {
+	if t.kill != 0 {
+		return t.runKill(ctx)
+	}
 	if err := t.open(ctx); err != nil {
 		return "", err
 	}
@@ -108,8 +128,8 @@ func (t *trial) open(ctx context.Context) (err error) {
 // not spin, and hold up ranks that share it, while a peer's host works.
 func (t *trial) play(ctx context.Context, together []*expectation) error {
 	batches, inFlight := make([]ep.Batch, len(together)), make([]ep.Step, len(together))
-	meet := func(int, *expectation) error { return t.Meet(ctx) }
-	for _, stage := range []func(i int, e *expectation) error{
+	meet := func(int, *expectation) error { return t.meet(ctx) }
+	for _, part := range []func(i int, e *expectation) error{
 		func(i int, e *expectation) (err error) { batches[i], err = t.prepare(e); return err },
 		meet,
 		func(i int, e *expectation) (err error) { inFlight[i], err = t.send(e, batches[i]); return err },
@@ -122,7 +142,7 @@ func (t *trial) play(ctx context.Context, together []*expectation) error {
 		func(_ int, e *expectation) error { return t.check(e) },
 	} {
 		for i, e := range together {
-			if err := stage(i, e); err != nil {
+			if err := part(i, e); err != nil {
 				return err
 			}
 		}

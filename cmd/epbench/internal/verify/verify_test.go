@@ -38,9 +38,17 @@ func TestAHealthyGroupPassesEveryCase(t *testing.T) {
 	}
 }
 
+func runTrials(ctx context.Context, r *harness.Rank, spec Spec, trials []*trial) (Report, error) {
+	var tasks []task
+	for _, t := range trials {
+		tasks = append(tasks, t.task())
+	}
+	return runAll(ctx, r, spec, tasks)
+}
+
 // In the faulty job, rank 1 goes wrong in a different way in each case but the last.
 var faulty = harness.NewJob("faulty", func(ctx context.Context, r *harness.Rank, spec Spec) (Report, error) {
-	cases, err := spec.cases(r.Setup)
+	cases, _, err := spec.cases(r.Setup)
 	if err != nil {
 		return Report{}, err
 	}
@@ -55,7 +63,7 @@ var faulty = harness.NewJob("faulty", func(ctx context.Context, r *harness.Rank,
 			trials[2].gains[expert] *= 1.01
 		}
 	}
-	return runAll(ctx, r, trials)
+	return runTrials(ctx, r, spec, trials)
 })
 
 func TestWrongRowsCountsAndOutputsEachFailTheirCase(t *testing.T) {
@@ -74,7 +82,7 @@ func TestWrongRowsCountsAndOutputsEachFailTheirCase(t *testing.T) {
 
 // In the misrouting job, rank 1 has other weights than rank 0 expects.
 var misrouting = harness.NewJob("misrouting", func(ctx context.Context, r *harness.Rank, spec Spec) (Report, error) {
-	cases, err := spec.cases(r.Setup)
+	cases, _, err := spec.cases(r.Setup)
 	if err != nil {
 		return Report{}, err
 	}
@@ -90,7 +98,7 @@ var misrouting = harness.NewJob("misrouting", func(ctx context.Context, r *harne
 		}
 		trials = append(trials, newTrial(r, &cases[i], spec.Seed))
 	}
-	return runAll(ctx, r, trials)
+	return runTrials(ctx, r, spec, trials)
 })
 
 func TestWrongWeightsFailTheCasesThatDeliverThem(t *testing.T) {
