@@ -158,8 +158,12 @@ func TestATracesOwnExpertCountHolds(t *testing.T) {
 		routing := load(t, path)
 		assert.Equal(t, map[int][]int32{NoLayer: {1, 0, 5, 2}}, idsOf(routing))
 		assert.Equal(t, Shape{7168, 64, 2}, routing.Complete(Shape{}, defaults))
-		_, err := routing.Router(Shape{Experts: 128, TopK: 2})
+		_, err := routing.Loads(128)
 		assert.ErrorContains(t, err, "a trace of 64 experts but 128 were asked for")
+		router, err := routing.Router(Shape{Experts: 128, TopK: 2})
+		require.NoError(t, err, "a released epbench plays it")
+		require.Len(t, router.Notes(), 1)
+		assert.Contains(t, router.Notes()[0], "the trace is of 64 experts but is played among 128")
 	}
 }
 

@@ -157,6 +157,9 @@ func (r *Routing) Loads(experts int) (loads []Load, err error) {
 	if err := r.checkExperts(experts); err != nil {
 		return nil, fmt.Errorf("routing %s: %w", r.name, err)
 	}
+	if r.statesOther(experts) {
+		return nil, fmt.Errorf("routing %s: it is a trace of %d experts but %d were asked for: %s", r.name, r.experts, experts, useTheFiles)
+	}
 	for _, layer := range r.layers {
 		if layer.trace != nil {
 			loads = append(loads, Load{layer.number, layer.trace.counts(experts)})
@@ -175,15 +178,16 @@ func (r *Routing) Router(shape Shape) (*Router, error) {
 	return &Router{routing: r, experts: shape.Experts, topK: shape.TopK}, nil
 }
 
+const useTheFiles = "leave out --experts and --model, or use another file"
+
+func (r *Routing) statesOther(experts int) bool { return r.experts != 0 && r.experts != experts }
+
 func (r *Routing) checkExperts(experts int) error {
-	const remedy = "leave out --experts and --model, or use another file"
 	switch {
 	case experts < 1 || experts > maxExperts:
 		return fmt.Errorf("there are %d experts but there must be 1 to %d", experts, maxExperts)
-	case r.experts != 0 && r.experts != experts && r.layers[0].trace != nil:
-		return fmt.Errorf("it is a trace of %d experts but %d were asked for: %s", r.experts, experts, remedy)
-	case r.experts != 0 && r.experts != experts:
-		return fmt.Errorf("it has counts for %d experts but %d were asked for: %s", r.experts, experts, remedy)
+	case r.statesOther(experts) && r.layers[0].trace == nil: // a trace can be played among any experts that its ids fit
+		return fmt.Errorf("it has counts for %d experts but %d were asked for: %s", r.experts, experts, useTheFiles)
 	}
 	enough := fmt.Sprintf("ask for at least %d experts", r.leastExperts)
 	for _, layer := range r.layers {
@@ -234,8 +238,15 @@ type Router struct {
 // Period returns the number of layers that rounds rotate through, which is at least 1.
 func (r *Router) Period() int { return max(len(r.routing.played()), 1) }
 
-// Notes is [Routing.Notes].
-func (r *Router) Notes() []string { return r.routing.Notes() }
+// Notes returns the routing's notes, and one more if the file is of another number of experts.
+func (r *Router) Notes() []string {
+	notes := r.routing.Notes()
+	if r.routing.statesOther(r.experts) {
+		notes = append(notes, fmt.Sprintf("the trace is of %d experts but is played among %d, which puts another load on the ranks than was recorded: %s",
+			r.routing.experts, r.experts, useTheFiles))
+	}
+	return notes
+}
 
 // Route returns top-k ids and weights for each of tokens, from the layer whose turn the key's round is.
 // A shorter batch with the same key is the start of a longer one.
