@@ -81,8 +81,13 @@ CASE(connecting_can_be_interrupted) {
   epmesh_handle mesh;
   FAILS(epmesh_mesh_connect(&config, &polled, &mesh), EPMESH_INTERRUPTED, "");
   FAILS(epmesh_mesh_connect(&config, &brief, &mesh), EPMESH_EXPIRED, "");
-  config.timeout_ns = brief.timeout_ns;
-  FAILS(epmesh_mesh_connect(&config, NULL, &mesh), EPMESH_TIMEOUT, "rank 1");
+
+  // The mesh's own timeout may pass before this rank has written to the store.
+  for (config.timeout_ns = 1;; config.timeout_ns *= 10) {
+    FAILS(epmesh_mesh_connect(&config, NULL, &mesh), EPMESH_TIMEOUT, "within");
+    if (strstr(epmesh_last_error()->text, "rank 1 did not connect")) break;
+    REQUIRE(strstr(epmesh_last_error()->text, "the store did not answer") != NULL);
+  }
 }
 
 static int is_mapped(void *address) {

@@ -24,9 +24,14 @@ type record struct {
 func recordKey(rank int) string { return fmt.Sprintf("rank-%d", rank) }
 
 // publish takes this rank's number in the store. A record that nobody answers for is a leftover.
-func (m *Mesh) publish(ctx context.Context, addresses []string) error {
-	ctx, cancel := context.WithTimeout(ctx, m.Timeout())
+func (m *Mesh) publish(ctx context.Context, addresses []string) (err error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, m.Timeout(), ErrTimeout)
 	defer cancel()
+	defer func() {
+		if err != nil && errors.Is(context.Cause(ctx), ErrTimeout) {
+			err = fmt.Errorf("%w: %w", Explain(ErrTimeout, "the store did not answer within %v", m.Timeout()), err)
+		}
+	}()
 	host, _ := os.Hostname()
 	ours := Encode(record{Addresses: addresses, Token: m.token, Host: host, PID: os.Getpid()})
 	for {
