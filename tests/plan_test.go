@@ -65,6 +65,18 @@ func TestPlanEvensOutEachLayer(t *testing.T) {
 	assert.Contains(t, p.stderr.String(), "expert 5 in layer 2 alone gives its rank 1.50 times")
 }
 
+func TestPlanKeepsTheCurrentTablesOfOtherLayers(t *testing.T) {
+	t.Parallel()
+	_, current := plan(t, "--ranks 2", writeFile(t, "counts.json", []byte(layeredCounts)))
+	_, next := plan(t, "--ranks 2 --current", current, writeFile(t, "few.csv", []byte("layer,expert,count\n2,0,5\n2,1,5")))
+	before, err := ep.ReadPlacementFile(current)
+	require.NoError(t, err)
+	after, err := ep.ReadPlacementFile(next)
+	require.NoError(t, err)
+	assert.Equal(t, before.Tables[1], after.Tables[1])
+	assert.NotEqual(t, after.Tables[2][0], after.Tables[2][1])
+}
+
 func TestRunsWithAPlacementAreVerified(t *testing.T) {
 	counts := writeFile(t, "counts.json", []byte(layeredCounts))
 	_, placement := plan(t, "--ranks 3 --spare 2", counts)

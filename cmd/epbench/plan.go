@@ -79,7 +79,7 @@ func (p *planFlags) resolve() (loads []workload.Load, notes []string, err error)
 	if err := p.resolveFlags(); err != nil {
 		return nil, nil, err
 	}
-	routing, err := workload.LoadRoutingWithTopK(p.Routing, p.topK)
+	routing, err := workload.LoadRoutingFor(p.Routing, workload.Shape{Experts: p.Experts, TopK: p.topK})
 	if err != nil {
 		return nil, nil, usage.Mark(err)
 	}
@@ -92,6 +92,14 @@ func (p *planFlags) resolve() (loads []workload.Load, notes []string, err error)
 	}
 	if routing, err = routing.Pick(layers); err != nil {
 		return nil, nil, usage.Mark(err)
+	}
+	if p.flags.Changed("current") {
+		if p.CurrentFile, err = bench.ReadPlacement(p.Current); err != nil {
+			return nil, nil, err
+		}
+		if !routing.StatesExperts() {
+			p.Experts = cmp.Or(p.Experts, p.CurrentFile.Experts)
+		}
 	}
 	if notes = routing.Notes(); p.Experts == 0 {
 		if p.Experts = routing.Implied().Experts; !routing.StatesExperts() {
@@ -117,16 +125,16 @@ func (p *planFlags) resolveFlags() (err error) {
 		return usage.Errorf("--topk is %d, outside 1..%d", p.topK, wire.MaxTopK)
 	}
 	if p.flags.Changed("model") {
-		model, err := workload.LoadModel(p.model, workload.Shape{Hidden: 1, Experts: p.Experts, TopK: p.topK}) // any width will do
+		model, err := loadModel(p.model, workload.Shape{Hidden: 1, Experts: p.Experts, TopK: p.topK}) // any width will do
 		if err != nil {
-			return usage.Mark(err)
+			return err
 		}
 		p.Experts, p.topK = model.Experts, model.TopK
 	}
 	if p.Hosts, err = hostsOf(p.hosts, p.Ranks); err != nil || !p.flags.Changed("out") {
 		return err
 	}
-	in, _, _ := strings.Cut(p.Routing, "#")
+	in, _ := workload.SplitPart(p.Routing)
 	if load, err := os.Stat(in); err == nil {
 		if out, err := os.Stat(p.out); err == nil && os.SameFile(load, out) {
 			return usage.Errorf("--out %s is the load's own file: name another", p.out)

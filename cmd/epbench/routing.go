@@ -70,12 +70,13 @@ func (w *workloadFlags) resolveRouting(given workload.Shape) (bench.Workload, er
 	resolved := w.Workload
 	placed, err := w.resolvePlacement(&resolved)
 	if err == nil && !isGenerated(w.Routing) {
-		err = refuseStream("--routing", w.Routing)
+		path, _ := workload.SplitPart(w.Routing)
+		err = refuseStream("--routing", path)
 	}
 	if err != nil {
 		return resolved, err
 	}
-	routing, err := workload.LoadRoutingWithTopK(w.Routing, given.TopK)
+	routing, err := workload.LoadRoutingFor(w.Routing, given)
 	if err != nil {
 		return resolved, usage.Mark(err)
 	}

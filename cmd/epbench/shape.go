@@ -29,7 +29,12 @@ func givenShape(flags *pflag.FlagSet, values workload.Shape, modelName string) (
 	if !flags.Changed("model") {
 		return given, nil
 	}
-	model, err := workload.LoadModel(modelName, given)
+	return loadModel(modelName, given)
+}
+
+// loadModel completes a shape from a model, and prints the notes on how.
+func loadModel(name string, given workload.Shape) (workload.Shape, error) {
+	model, err := workload.LoadModel(name, given)
 	for _, note := range model.Notes {
 		notice("note: %s", note)
 	}

@@ -37,12 +37,8 @@ func PlacedLayers(file *ep.PlacementFile) (layers []int) {
 }
 
 // tablesOf returns the table of each of the layers in a file, which must be for so many experts and ranks.
-func tablesOf(path string, layers []int, experts, ranks int) ([]ep.Table, error) {
-	file, err := ReadPlacement(path)
-	if err != nil {
-		return nil, err
-	}
-	tables := make([]ep.Table, len(layers))
+func tablesOf(file *ep.PlacementFile, path string, layers []int, experts, ranks int) (tables []ep.Table, err error) {
+	tables = make([]ep.Table, len(layers))
 	for i, layer := range layers {
 		tables[i], err = file.Table(layer)
 		switch {
@@ -51,7 +47,7 @@ func tablesOf(path string, layers []int, experts, ranks int) ([]ep.Table, error)
 		case file.Ranks != ranks:
 			err = fmt.Errorf("it is for %s but there are %d: plan it with --ranks %[2]d", Count(file.Ranks, "rank"), ranks)
 		case err != nil && layer == workload.NoLayer:
-			err = errors.New("it has a table for each layer, but the load is not by layer: pick one with --layer")
+			err = errors.New("it has a table for each layer, but the load is not by layer: record it by layer, or leave out --current")
 		case err != nil:
 			err = fmt.Errorf("it has no table for layer %d, but for %s: pick with --layer, or plan them all", layer, workload.DescribeLayers(PlacedLayers(file)))
 		}
@@ -82,10 +78,15 @@ func checkReplicas(replicas, ranks int) error {
 // that follow from them.
 func (w *Workload) place(ranks int) (tables []ep.Table, err error) {
 	switch {
-	case w.Placement != "" && len(w.Layers) == 0:
-		tables, err = tablesOf(w.Placement, []int{workload.NoLayer}, w.Experts, ranks)
 	case w.Placement != "":
-		tables, err = tablesOf(w.Placement, w.Layers, w.Experts, ranks)
+		layers := w.Layers
+		if len(layers) == 0 {
+			layers = []int{workload.NoLayer}
+		}
+		var file *ep.PlacementFile
+		if file, err = ReadPlacement(w.Placement); err == nil {
+			tables, err = tablesOf(file, w.Placement, layers, w.Experts, ranks)
+		}
 	case w.Replicas != 0:
 		if err = checkReplicas(w.Replicas, ranks); err == nil {
 			tables = []ep.Table{ep.SpreadTable(w.Experts, upTo(ranks), w.Replicas)}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 
@@ -21,6 +22,8 @@ type PlanSpec struct {
 	Replicas int      `json:"replicas"`
 	Spare    int      `json:"spare"`
 	Current  string   `json:"current,omitempty"` // the path of the placement in use, if that is not the default one
+
+	CurrentFile *ep.PlacementFile `json:"-"` // what Current holds
 }
 
 // Balance is the load of the busiest rank and of the busiest host over the mean, so 1 is the best.
@@ -50,7 +53,7 @@ type PlanReport struct {
 	Notes           []string    `json:"notes"`
 }
 
-// Plan makes a table for each of the loads with ep.Replan.
+// Plan makes a table for each of the loads with ep.Replan. Other layers keep their tables of the current placement.
 func Plan(ctx context.Context, spec PlanSpec, loads []workload.Load) (report PlanReport, file *ep.PlacementFile, err error) {
 	before, err := spec.tablesBefore(loads)
 	if err != nil {
@@ -58,6 +61,9 @@ func Plan(ctx context.Context, spec PlanSpec, loads []workload.Load) (report Pla
 	}
 	report = PlanReport{Header: NewHeader("plan"), PlanSpec: spec, Notes: []string{}}
 	file = &ep.PlacementFile{Experts: spec.Experts, Ranks: spec.Ranks, Tables: map[int]ep.Table{}}
+	if spec.CurrentFile != nil {
+		maps.Copy(file.Tables, spec.CurrentFile.Tables)
+	}
 	var worse []int
 	for i, load := range loads {
 		after, err := spec.replan(load.Counts, before[i])
@@ -103,7 +109,7 @@ func (s PlanSpec) tablesBefore(loads []workload.Load) ([]ep.Table, error) {
 	for i, load := range loads {
 		layers[i] = load.Layer
 	}
-	return tablesOf(s.Current, layers, s.Experts, s.Ranks)
+	return tablesOf(s.CurrentFile, s.Current, layers, s.Experts, s.Ranks)
 }
 
 func (s PlanSpec) replan(counts []float64, before ep.Table) (ep.Table, error) {

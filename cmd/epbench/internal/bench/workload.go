@@ -24,14 +24,15 @@ type Workload struct {
 
 // Inputs loads the routing, and returns the inputs of round 0. Set their Round for the others.
 func (w Workload) Inputs() (layer.Generated, error) {
-	routing, err := workload.LoadRoutingWithTopK(w.Routing, w.TopK)
+	shape := workload.Shape{Hidden: w.Hidden, Experts: w.Experts, TopK: w.TopK}
+	routing, err := workload.LoadRoutingFor(w.Routing, shape)
 	if err == nil {
 		routing, err = routing.Pick(w.Layers)
 	}
 	if err != nil {
 		return layer.Generated{}, usage.Mark(err)
 	}
-	router, err := routing.Router(workload.Shape{Hidden: w.Hidden, Experts: w.Experts, TopK: w.TopK})
+	router, err := routing.Router(shape)
 	return layer.Generated{Router: router, Seed: w.Seed, Tokens: w.Tokens, Uneven: w.Uneven}, usage.Mark(err)
 }
 

@@ -16,6 +16,8 @@ type countSet struct {
 	layers  map[int][]float64
 	experts int   // the length of its lists, or 0 if it gives counts by expert's number
 	err     error // the first, which matters only if this set is the one to read
+
+	unnumbered string // the name of its layer, if that gives no number
 }
 
 func (r *recording) set(keys string) *countSet {
@@ -35,14 +37,6 @@ func (s *countSet) fail(err error, at place) {
 	if at.line > 0 {
 		s.err = fmt.Errorf("line %d: %w", at.line, s.err)
 	}
-}
-
-// InLayer returns " in layer 3", or nothing for NoLayer.
-func InLayer(layer int) string {
-	if layer == NoLayer {
-		return ""
-	}
-	return fmt.Sprintf(" in layer %d", layer)
 }
 
 // add counts an expert's tokens. Expert -1 stands for empty slots.
@@ -76,20 +70,33 @@ func sum(values []float64) (total float64) {
 	return total
 }
 
+// keepLayersApart refuses to sum layers that differ in name but have no numbers.
+func (s *countSet) keepLayersApart(at place) {
+	if at.layer != NoLayer || at.unnumbered == "" {
+		return
+	}
+	if s.unnumbered != "" && s.unnumbered != at.unnumbered {
+		s.fail(fmt.Errorf("layers %s and %s have no numbers in 0..%d: number them, or name them as in model.layers.3.mlp",
+			s.unnumbered, at.unnumbered, maxLayers-1), at)
+	}
+	s.unnumbered = at.unnumbered
+}
+
 func (s *countSet) addValue(value any, at place) {
+	s.keepLayersApart(at)
 	a, err := toArray(value)
 	if err == nil && at.logical != nil && path.Base(at.keys) == physicalKey {
 		a, err = sumReplicas(a, at.logical)
 	}
 	if err == nil {
-		err = s.addArray(a, at.layer)
+		err = s.addArray(a, at)
 	}
 	s.fail(err, at)
 }
 
-// addArray takes [experts] for the given layer, [layers, experts], or several of those, as of steps or ranks.
-func (s *countSet) addArray(a array, layer int) error {
-	experts, layers := a.width(), 0
+// addArray takes [experts] for the place's layer, [layers, experts], or several of those, as of steps or ranks.
+func (s *countSet) addArray(a array, at place) error {
+	experts, layers, layer := a.width(), 0, at.layer
 	if len(a.shape) > 1 {
 		layers = a.shape[len(a.shape)-2]
 	}
@@ -104,9 +111,10 @@ func (s *countSet) addArray(a array, layer int) error {
 		return fmt.Errorf("there are %d counts%s, but earlier lists have %d", experts, InLayer(layer), s.experts)
 	}
 	s.experts = experts
+	numbers := numberLayers(layers, at.layerList)
 	for i := range len(a.values) / experts {
 		if layers > 0 {
-			layer = i % layers
+			layer = numbers[i%layers]
 		}
 		for expert, count := range a.values[i*experts:][:experts] {
 			if count == 0 && expert < experts-1 { // SGLang's buffer of steps is mostly unused

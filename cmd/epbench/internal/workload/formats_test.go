@@ -3,6 +3,7 @@ package workload
 import (
 	"embed"
 	"encoding/base64"
+	"encoding/binary"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -78,6 +79,9 @@ func TestCountsByLayerMayBeSpelledInManyWays(t *testing.T) {
 		"layer_id,expert_id,count\n2,2,3\n1,0,4\n1,-1,9\n1,2,1\nlayer_id,expert_id,count\n1,0,1\n2,1,2\n",
 		"Load, by expert\n;Count;Expert ID; \"Layer\"\n0;5.0;0.0;1.0\n;;;\n1;1;2;1\n2;2;1;2\n3;3;2;2",
 		"layer\texpert_0\texpert_1\texpert_2\n1\t5\t0\t1\n2\t0\t2\t3",
+		`{"layer_ids": [1, 2], "counts": [[5, 0, 1], [0, 2, 3]]}`,
+		`{"layer_name": "transformer.h.1.ffn", "counts": [5, 0, 1]} {"moe_layer": "backbone.layers.2.mixer", "counts": [0, 2, 3]}`,
+		"MoE layer,expert,count\n1,0,5\n1,2,1\n2,1,2\n2,2,3",
 		",0,1,2,\n1,5,0,1,\n2,0,2,3,",
 	} {
 		for _, text := range savedAs(spelling) {
@@ -122,22 +126,23 @@ func TestRoutedExpertsAreSplitByLayer(t *testing.T) {
 		file(t, `data: {"choices": [{"routed_experts": `+first+"}]}\n\n"+`data: {"routed_experts": `+rest+"}\n\ndata: [DONE]\n"),
 		file(t, `[{"body": {"routed_experts": {"dtype": "uint8", "shape": [1, 3, 2], "data": "`+packed+`"}}}, {"routed_experts": `+rest+`}]`),
 	} {
-		routing, err := LoadRoutingWithTopK(path, 2)
+		routing, err := LoadRoutingFor(path, Shape{TopK: 2})
 		require.NoError(t, err)
 		assert.Equal(t, map[int][]int32{1: {1, 3, 0, 3, 2, 255}, 2: {0, 2, 1, 2, 0, 1}}, idsOf(routing), path)
 		assert.Equal(t, Shape{Experts: 256, TopK: 2}, routing.Implied())
 	}
 	for topK, want := range map[int]string{0: "give the top-k", 4: "not int32 ids", 3: "would name an expert twice"} {
-		_, err := LoadRoutingWithTopK(folder+"sglang-base64.json", topK)
+		_, err := LoadRoutingFor(folder+"sglang-base64.json", Shape{TopK: topK})
 		assert.ErrorContains(t, err, want)
 	}
 }
 
 func TestAnArrayWithoutANameSaysHowItWasTaken(t *testing.T) {
 	for text, want := range map[string]string{
-		"[[[1, 2], [0, 2]]]": "is taken as ids",
-		"[[[1, 2], [2, 2]]]": "is taken as counts, [steps",
-		"[[1, 2], [0, 2]]":   "if it is tokens' ids",
+		"[[[1, 2], [0, 2]]]":   "is taken as ids",
+		"[[[1, 2], [2, 2]]]":   "is taken as counts, [steps",
+		"[[[[1, 2], [0, 2]]]]": "is taken as ids",
+		"[[1, 2], [0, 2]]":     "if it is tokens' ids",
 	} {
 		assert.Contains(t, load(t, file(t, text)).Notes()[0], want)
 	}
@@ -165,6 +170,39 @@ func TestATracesOwnExpertCountHolds(t *testing.T) {
 		require.Len(t, router.Notes(), 1)
 		assert.Contains(t, router.Notes()[0], "the trace is of 64 experts but is played among 128")
 	}
+}
+
+func TestGivenExpertsWinOverATraceThatContradictsItsOwn(t *testing.T) {
+	for _, head := range []string{`{"num_experts": 4}`, `{"num_experts": 8} {"experts": 6}`, `{"num_experts": 1e6}`} {
+		path := file(t, head+`{"topk_ids": [5, 2]}`)
+		_, err := LoadRouting(path)
+		assert.ErrorContains(t, err, "or give --experts", head)
+		routing, err := LoadRoutingFor(path, Shape{Experts: 8})
+		require.NoError(t, err, "a released epbench plays it")
+		assert.Contains(t, routing.Notes()[0], "own number of experts is left aside")
+	}
+	assert.Equal(t, Shape{Experts: 6, TopK: 2}, load(t, file(t, `{"global_num_experts": -1, "topk_ids": [5, 2]}`)).Implied())
+	_, err := LoadRoutingFor(file(t, `{"num_experts": 2} {"num_experts": 3, "counts": [1, 2, 3]}`), Shape{Experts: 3})
+	assert.ErrorContains(t, err, "keep one model's records in a file")
+}
+
+func TestIDsMayHaveAReplayFilesNameAndLeadingDimensions(t *testing.T) {
+	assert.Equal(t, map[int][]int32{NoLayer: {1, 0}}, idsOf(load(t, file(t, `{"topk_idx": 3} {"topk_idx": [1, 0]}`))))
+	const header = `{"topk_idx": {"dtype": "U8", "shape": [2, 2, 1], "data_offsets": [0, 4]}}`
+	routing := load(t, file(t, string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+header+"\x03\x01\x00\x02"))
+	assert.Equal(t, map[int][]int32{NoLayer: {3, 1, 0, 2}}, idsOf(routing))
+	assert.Contains(t, routing.Notes()[0], "are taken as 4 tokens of one layer")
+}
+
+func TestAListBesideRoutedExpertsNumbersTheirLayers(t *testing.T) {
+	assert.Equal(t, map[int][]int32{3: {1, 0}, 5: {2, 1}}, idsOf(load(t, file(t, `{"layers": [3, 5], "routed_experts": [[[1, 0], [2, 1]]]}`))))
+}
+
+func TestALayerOfEmptySlotsHasNoLoad(t *testing.T) {
+	const empty = `{"layer": 0, "topk_ids": [-1]}`
+	assert.Equal(t, map[int][]float64{1: {0, 1}}, countsOf(t, load(t, file(t, empty+`{"layer": 1, "topk_ids": [1]}`))))
+	_, err := load(t, file(t, empty)).Loads(2)
+	assert.ErrorContains(t, err, "there is no load")
 }
 
 func TestRoundsRotateThroughTheLayersThatArePicked(t *testing.T) {
@@ -227,6 +265,7 @@ func TestBadCountsAndIDsNameTheCause(t *testing.T) {
 		`{"logical_count": [["9", "1"]]}`:                                    `item 0 is "9"`,
 		`{"3": {"0": null, "1": 1}, "4": {"0": 1}}`:                          "expert 0 in layer 3 has count null",
 		`{"expert": 0, "count": 1} {"expert": 1, "count": null}`:             "expert 1 has count null",
+		`{"layer": "a", "counts": [1]} {"layer": "b", "counts": [1]}`:        `layers "a" and "b" have no numbers`,
 		"layer,0,1,total\n3,1,1,2":                                           `column 4, "total", is neither`,
 		header:                                                               "a header but no rows",
 		"0,0,9":                                                              "neither JSON nor a table with a header",

@@ -11,21 +11,16 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/epmesh/epmesh/cmd/epbench/internal/textfile"
 )
 
-// NoLayer is the number of the one layer of a routing that does not tell layers apart.
-const NoLayer = -1
-
-const maxLayers = 4096
-
 // recording gathers what a routing's files hold. Rows of topk_ids come before routed experts, and those before counts.
 type recording struct {
-	part      string // names the counts to take, where a file has several sets
-	givenTopK int
+	part  string // names the counts to take, where a file has several sets
+	given Shape
+	// ownCountIgnored is set where the file is wrong about its number of experts, and a flag gives that.
+	ownCountIgnored bool
 
 	rows      trace // of topk_ids, in the file's order
 	rowLayers []int // of each of those tokens
@@ -121,7 +116,7 @@ func (r *recording) readFile(path string) error {
 		return err
 	}
 
-	start, hasRows := bytes.TrimSpace(text), bytes.Contains(text, []byte(idsKey))
+	start, hasRows := bytes.TrimSpace(text), bytes.Contains(text, []byte(idsKey)) || bytes.Contains(text, []byte(otherIDsKey))
 	if bytes.HasPrefix(start, []byte("data:")) {
 		text = serverEvents.ReplaceAll(text, nil)
 	} else if start[0] != '[' && start[0] != '{' && !bytes.Contains(text, []byte(idsKey+`":`)) {
@@ -141,9 +136,11 @@ var (
 		"num_logical_experts", "n_routed_experts", "num_routed_experts", "global_num_experts", "num_experts", "n_experts",
 		"moe_num_experts", "experts",
 	}
-	topKKeys  = []string{"num_experts_per_token", "num_experts_per_tok", "top_k", "topk"}
-	layerKeys = []string{"layer", "layer_id", "layer_idx", "layer_index"}
+	topKKeys = []string{"num_experts_per_token", "num_experts_per_tok", "top_k", "topk"}
 )
+
+// ownCountError is a number of experts in a file that the rest of the file contradicts.
+type ownCountError struct{ error }
 
 // noteShape takes the number of experts and the top-k from an object that states them.
 func (r *recording) noteShape(object map[string]any) error {
@@ -161,55 +158,21 @@ func (r *recording) noteShape(object map[string]any) error {
 		if text, quoted := value.(string); quoted {
 			value = json.Number(text)
 		}
-		if _, ok := number(value); !ok || key == "experts" && object[idsKey] != nil { // a row's own are not all there are
+		// Engines write 0 or -1 for a number that they do not know, and a row's own experts are not all there are.
+		if n, ok := number(value); !ok || n <= 0 || key == "experts" && idsIn(object) != nil || r.ownCountIgnored {
 			continue
 		}
 		experts, ok := integer(value, 1, maxExperts)
 		switch {
 		case !ok:
-			return fmt.Errorf("%s is %s but must be a whole number in 1..%d", key, show(value), maxExperts)
+			return ownCountError{fmt.Errorf("%s is %s but must be a whole number in 1..%d", key, show(value), maxExperts)}
 		case r.experts != 0 && experts != r.experts:
-			return fmt.Errorf("%s is %d but an earlier %s is %d: keep one model's records in a file", key, experts, r.expertsKey, r.experts)
+			return ownCountError{fmt.Errorf("%s is %d but an earlier %s is %d", key, experts, r.expertsKey, r.experts)}
 		}
 		r.experts, r.expertsKey = experts, key
 		break
 	}
 	return nil
-}
-
-// layerOf returns the layer that an object names, or else outer.
-func layerOf(object map[string]any, outer int) int {
-	for _, key := range layerKeys {
-		if layer, ok := integer(object[key], 0, maxLayers-1); ok {
-			return layer
-		}
-		if text, ok := object[key].(string); ok {
-			if layer, ok := layerLabel(text); ok {
-				return layer
-			}
-		}
-	}
-	return outer
-}
-
-// A label is a number, TensorRT-LLM's iteration and layer, or a module's name such as model.layers.3.mlp.
-var (
-	layerLabels  = regexp.MustCompile(`(?i)^(?:\d+_|(?:.*[._])?layers?[._ -]?)?(\d+)(?:\.(?:mlp|moe|block_sparse_moe|feed_forward|experts|gate|router))*$`)
-	expertLabels = regexp.MustCompile(`(?i)^(?:e|expert[._ -]?)?(-?\d+)$`)
-)
-
-func layerLabel(text string) (layer int, ok bool) {
-	layer, ok = numberIn(layerLabels, text)
-	return layer, ok && layer < maxLayers
-}
-
-func numberIn(label *regexp.Regexp, text string) (int, bool) {
-	match := label.FindStringSubmatch(text)
-	if match == nil {
-		return 0, false
-	}
-	n, err := strconv.Atoi(match[1])
-	return n, err == nil
 }
 
 func sortedKeys[K cmp.Ordered, V any](object map[K]V) []K { return slices.Sorted(maps.Keys(object)) }
@@ -230,7 +193,7 @@ func (r *recording) finish(name string) (*Routing, error) {
 		t := r.traces[number]
 		if r.experts != 0 {
 			if err := t.checkIDs(r.experts, fmt.Sprintf("the file's %s is %d", r.expertsKey, r.experts)); err != nil {
-				return nil, err
+				return nil, ownCountError{err}
 			}
 		}
 		routing.layers = append(routing.layers, recordedLayer{number: number, trace: t})
@@ -248,22 +211,4 @@ func (r *recording) finish(name string) (*Routing, error) {
 		routing.notes = append(routing.notes, fmt.Sprintf("no token was routed in %s, as in a dense layer, so the routing leaves that out", DescribeLayers(empty)))
 	}
 	return routing, nil
-}
-
-// DescribeLayers names layers, with ranges for those that follow one another: "layers 0, 3 to 60".
-func DescribeLayers(layers []int) string {
-	var parts []string
-	for i := 0; i < len(layers); i++ {
-		end := i
-		for end+1 < len(layers) && layers[end+1] == layers[end]+1 {
-			end++
-		}
-		if parts = append(parts, strconv.Itoa(layers[i])); end > i+1 {
-			parts[len(parts)-1], i = fmt.Sprintf("%d to %d", layers[i], layers[end]), end
-		}
-	}
-	if len(layers) == 1 {
-		return "layer " + parts[0]
-	}
-	return "layers " + strings.Join(parts, ", ")
 }

@@ -29,7 +29,7 @@ func (r *recording) addRoutedField(value any, at place) (err error) {
 	if r.sawEmptyField = true; err != nil || len(a.values) == 0 {
 		return err
 	}
-	return r.addRouted(a, at.layer, at.line)
+	return r.addRouted(a, at)
 }
 
 // decodeRouted reads vLLM's NumPy array, or SGLang's int32 values, whose shape must be worked out.
@@ -48,17 +48,17 @@ func (r *recording) decodeRouted(text string, at place) (array, error) {
 	switch {
 	case !hasPrompt || !hasCompletion:
 		return array{}, errors.New("it has no shape, and no prompt_tokens and completion_tokens to give one: save the whole response")
-	case r.givenTopK == 0:
+	case r.given.TopK == 0:
 		return array{}, errors.New("SGLang's ids have no shape, so give the top-k with --topk or --model")
 	}
 	tokens := prompt + max(completion, 1) - 1 // the last was never routed
-	if len(data)%(4*tokens*r.givenTopK) != 0 {
+	if len(data)%(4*tokens*r.given.TopK) != 0 {
 		return array{}, fmt.Errorf("its %d bytes are not int32 ids for the layers of %d tokens with top-%d: check the top-k, and ask for the ids of all tokens",
-			len(data), tokens, r.givenTopK)
+			len(data), tokens, r.given.TopK)
 	}
-	a, err := unpack(data, "I32", []int{tokens, len(data) / (4 * tokens * r.givenTopK), r.givenTopK}, false)
+	a, err := unpack(data, "I32", []int{tokens, len(data) / (4 * tokens * r.given.TopK), r.given.TopK}, false)
 	if err == nil && !couldBeIDs(a) {
-		err = fmt.Errorf("with top-%d a token would name an expert twice: check the top-k", r.givenTopK)
+		err = fmt.Errorf("with top-%d a token would name an expert twice: check the top-k", r.given.TopK)
 	}
 	return a, err
 }
@@ -96,17 +96,14 @@ func couldBeIDs(a array) bool {
 	return true
 }
 
-// addRouted takes ids of [tokens, layers, top-k], or of [tokens, top-k] for the given layer.
-func (r *recording) addRouted(a array, layer, line int) error {
+// addRouted takes ids of [tokens, layers, top-k], or of [tokens, top-k] for the place's layer.
+func (r *recording) addRouted(a array, at place) error {
 	if len(a.shape) < 2 || a.width() > maxTopK || len(a.shape) > 2 && a.shape[len(a.shape)-2] > maxLayers {
 		return fmt.Errorf("it has the shape %v but must be [tokens, layers, top-k], with a top-k of 1 to %d", a.shape, maxTopK)
 	}
-	topK, numbers := a.width(), []int{layer}
+	topK, numbers := a.width(), []int{at.layer}
 	if len(a.shape) > 2 {
-		numbers = make([]int, a.shape[len(a.shape)-2])
-		for i := range numbers {
-			numbers[i] = i
-		}
+		numbers = numberLayers(a.shape[len(a.shape)-2], at.layerList)
 	}
 	for number, t := range r.traces {
 		if t.topK != topK || (number == NoLayer) != (numbers[0] == NoLayer) || len(a.shape) > 2 && len(r.traces) != len(numbers) {
@@ -123,7 +120,7 @@ func (r *recording) addRouted(a array, layer, line int) error {
 					row/len(numbers), InLayer(number), slot, id, maxExperts-1)
 			}
 			if t.ids = append(t.ids, int32(id)); int32(id) > t.highest {
-				t.highest, t.highestLine = int32(id), line
+				t.highest, t.highestLine = int32(id), at.line
 			}
 		}
 	}

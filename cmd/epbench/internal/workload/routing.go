@@ -31,30 +31,53 @@ type recordedLayer struct {
 
 // LoadRouting takes "uniform", "skewed" (log-normal popularity) or the path of counts or a trace, in any of the
 // forms that docs/routing.md lists. A path may end in # and the keys of one set of counts within the file.
-func LoadRouting(routing string) (*Routing, error) { return LoadRoutingWithTopK(routing, 0) }
+func LoadRouting(routing string) (*Routing, error) { return LoadRoutingFor(routing, Shape{}) }
 
-// LoadRoutingWithTopK is LoadRouting with a top-k, or 0, for files that hold ids without their shape.
-func LoadRoutingWithTopK(routing string, topK int) (*Routing, error) {
+// LoadRoutingFor is LoadRouting with the sizes that the user has given. The top-k is for files that hold ids without
+// their shape, and the experts are for traces that contradict their own number.
+func LoadRoutingFor(routing string, given Shape) (*Routing, error) {
 	if routing == "uniform" || routing == "skewed" {
 		return &Routing{name: routing}, nil
 	}
-	path, r := routing, recording{givenTopK: topK, rows: trace{highest: -1}, traces: map[int]*trace{}, sets: map[string]*countSet{}}
-	if _, err := os.Stat(routing); err != nil && strings.Contains(routing, "#") {
-		i := strings.LastIndex(routing, "#")
-		path, r.part = routing[:i], strings.Trim(routing[i+1:], "/")
+	loaded, err := readRouting(routing, recording{given: given})
+	if _, contradicts := errors.AsType[ownCountError](err); contradicts {
+		again, errAgain := readRouting(routing, recording{given: given, ownCountIgnored: true})
+		switch {
+		case errAgain != nil || again.layers[0].trace == nil:
+			err = fmt.Errorf("%w: keep one model's records in a file", err)
+		case given.Experts == 0:
+			err = fmt.Errorf("%w: correct it, or give --experts", err)
+		default:
+			again.notes = append(again.notes, fmt.Sprintf("the trace's own number of experts is left aside (%v)", err))
+			return again, nil
+		}
 	}
-	var loaded *Routing
-	err := r.readPath(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
 		return nil, fmt.Errorf("routing %q is neither uniform, skewed nor a file", routing)
-	}
-	if err == nil {
-		loaded, err = r.finish(routing)
-	}
-	if err != nil {
+	case err != nil:
 		return nil, fmt.Errorf("routing %s: %w", routing, err)
 	}
 	return loaded, nil
+}
+
+func readRouting(routing string, r recording) (*Routing, error) {
+	r.rows, r.traces, r.sets = trace{highest: -1}, map[int]*trace{}, map[string]*countSet{}
+	path, part := SplitPart(routing)
+	r.part = part
+	if err := r.readPath(path); err != nil {
+		return nil, err
+	}
+	return r.finish(routing)
+}
+
+// SplitPart returns the path of a routing's file, and the keys after its #. A file whose own name has a # comes first.
+func SplitPart(routing string) (path, part string) {
+	i := strings.LastIndex(routing, "#")
+	if _, err := os.Stat(routing); err == nil || i < 0 {
+		return routing, ""
+	}
+	return routing[:i], strings.Trim(routing[i+1:], "/")
 }
 
 // String is what LoadRouting was given.
@@ -152,7 +175,7 @@ type Load struct {
 	Counts []float64
 }
 
-// Loads returns the load of each layer in the routing's file, for so many experts, or says why they do not fit.
+// Loads returns the load of each of the file's layers that has any, for so many experts, or says why they do not fit.
 func (r *Routing) Loads(experts int) (loads []Load, err error) {
 	if err := r.checkExperts(experts); err != nil {
 		return nil, fmt.Errorf("routing %s: %w", r.name, err)
@@ -161,11 +184,16 @@ func (r *Routing) Loads(experts int) (loads []Load, err error) {
 		return nil, fmt.Errorf("routing %s: it is a trace of %d experts but %d were asked for: %s", r.name, r.experts, experts, useTheFiles)
 	}
 	for _, layer := range r.layers {
+		counts := padded(slices.Clip(layer.counts), experts)
 		if layer.trace != nil {
-			loads = append(loads, Load{layer.number, layer.trace.counts(experts)})
-		} else {
-			loads = append(loads, Load{layer.number, padded(slices.Clip(layer.counts), experts)})
+			counts = layer.trace.counts(experts)
 		}
+		if sum(counts) > 0 {
+			loads = append(loads, Load{layer.number, counts})
+		}
+	}
+	if loads == nil {
+		return nil, fmt.Errorf("routing %s: every slot of its tokens is empty, so there is no load", r.name)
 	}
 	return loads, nil
 }

@@ -15,6 +15,9 @@ type place struct {
 	keys  string // that lead here, with slashes, less those that number layers
 	layer int
 	line  int
+
+	layerList  []int  // the nearest list of layers' numbers
+	unnumbered string // the nearest name of a layer that gives no number
 	// SGLang numbers replicas apart in some records, and gives the expert of each: [layers, replicas].
 	logical any
 	usage   map[string]any // the nearest object that counts a response's tokens
@@ -35,13 +38,13 @@ func (r *recording) addValue(value any, line int) error {
 		return err
 	}
 	switch {
-	case len(a.shape) == 3:
+	case len(a.shape) >= 3:
 		return r.addUnnamed(a, line)
 	case len(a.shape) == 2 && couldBeIDs(a) && !couldBeCounts(a):
 		r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as counts, [layers, experts]: "+
 			"if it is tokens' ids, save it under the name %q", a.shape, idsKey))
 	}
-	return r.set("").addArray(a, NoLayer)
+	return r.set("").addArray(a, place{layer: NoLayer})
 }
 
 // couldBeCounts reports whether, in each step of [..., layers, experts], the layers that count any slots count as many.
@@ -65,10 +68,10 @@ func (r *recording) addUnnamed(a array, line int) error {
 		return fmt.Errorf(`an array of the shape %v could be ids or counts: save it under the name %q or %q`, a.shape, routedKey, logicalKey)
 	case ids:
 		r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as ids, [tokens, layers, top-k]", a.shape))
-		return r.addRouted(a, NoLayer, line)
+		return r.addRouted(a, place{layer: NoLayer, line: line})
 	}
 	r.notes = append(r.notes, fmt.Sprintf("the routing's array of the shape %v is taken as counts, [steps, layers, experts]", a.shape))
-	return r.set("").addArray(a, NoLayer)
+	return r.set("").addArray(a, place{layer: NoLayer})
 }
 
 func isObject(value any) bool {
@@ -134,7 +137,11 @@ func (r *recording) searchObject(object map[string]any, at place) error {
 
 // within returns the place with what an object says of all that it holds.
 func (at place) within(object map[string]any) place {
-	at.layer = layerOf(object, at.layer)
+	layer, unnumbered := layerOf(object, at.layer)
+	at.layer, at.unnumbered = layer, cmp.Or(unnumbered, at.unnumbered)
+	if numbers := layerListOf(object); numbers != nil {
+		at.layerList = numbers
+	}
 	for key, value := range object {
 		if strings.HasSuffix(key, "physical_to_logical_map") {
 			at.logical = value
@@ -162,6 +169,7 @@ func (r *recording) addCountRecord(object map[string]any, at place) bool {
 		return false
 	}
 	set := r.set(at.keys)
+	set.keepLayersApart(at)
 	for _, key := range sortedKeys(object) {
 		expert, labelled := numberIn(expertLabels, wholeNumber(key))
 		count, isNumber := number(object[key])

@@ -8,6 +8,9 @@ import (
 
 const idsKey, weightsKey = "topk_ids", "topk_weights"
 
+// otherIDsKey is the name that DeepEP and replay files give the ids.
+const otherIDsKey = "topk_idx"
+
 // trace is recorded routing, token after token.
 type trace struct {
 	topK    int
@@ -33,13 +36,9 @@ func (r *recording) addRows(value any, layer, line int) error {
 		if err := r.noteShape(value); err != nil {
 			return err
 		}
-		layer = layerOf(value, layer)
-		if value[idsKey] != nil {
-			err := r.rows.addRow(value[idsKey], value[weightsKey], line)
-			for len(r.rowLayers) < r.rows.tokens() {
-				r.rowLayers = append(r.rowLayers, layer)
-			}
-			return err
+		layer, _ = layerOf(value, layer) // rows need not name a layer
+		if ids := idsIn(value); ids != nil {
+			return r.addRow(ids, value[weightsKey], layer, line)
 		}
 		for _, key := range sortedKeys(value) {
 			inner, labelled := layerLabel(key)
@@ -52,6 +51,29 @@ func (r *recording) addRows(value any, layer, line int) error {
 		}
 	}
 	return nil
+}
+
+// idsIn returns the ids of an object that is a row, or nil.
+func idsIn(object map[string]any) any {
+	if object[idsKey] == nil && isArray(object[otherIDsKey]) {
+		return object[otherIDsKey]
+	}
+	return object[idsKey]
+}
+
+func (r *recording) addRow(ids, weights any, layer, line int) error {
+	if t, ok := ids.(tensor); ok {
+		a, err := t.read()
+		if ids = (tensor{func() (array, error) { return a, err }}); len(a.shape) > 2 && len(a.values) > 0 && len(r.rows.ids) == 0 {
+			r.notes = append(r.notes, fmt.Sprintf("the routing's ids of the shape %v are taken as %d tokens of one layer: "+
+				"if they are [tokens, layers, top-k], save them under the name %q", a.shape, len(a.values)/a.width(), routedKey))
+		}
+	}
+	err := r.rows.addRow(ids, weights, line)
+	for len(r.rowLayers) < r.rows.tokens() {
+		r.rowLayers = append(r.rowLayers, layer)
+	}
+	return err
 }
 
 // splitRows sorts the rows into layers, if each of them names one.
