@@ -25,6 +25,20 @@ import (
 
 const npyMagic = "\x93NUMPY"
 
+// npyScalarBytes is more than a NumPy file of one number takes.
+const npyScalarBytes = 256
+
+// tensorOrNumber returns a tensor without dimensions as its number, as of a layer or of experts.
+// It reads only a tensor that may be one.
+func tensorOrNumber(mayBeScalar bool, read func() (array, error)) any {
+	if mayBeScalar {
+		if a, err := read(); err == nil && len(a.shape) == 0 {
+			return json.Number(fmt.Sprint(a.values[0]))
+		}
+	}
+	return tensor{read}
+}
+
 // elementReaders take little-endian elements.
 var elementReaders = map[dtype.Type]func([]byte) float64{
 	dtype.U8:   func(b []byte) float64 { return float64(b[0]) },
@@ -98,13 +112,13 @@ func withSafetensors(path string, see func(any) error) error {
 	defer file.Close()
 	object := map[string]any{}
 	for _, info := range file.Tensors() {
-		object[info.Name] = tensor{func() (array, error) {
+		object[info.Name] = tensorOrNumber(len(info.Shape) == 0, func() (array, error) {
 			t, err := file.Read(info.Name)
 			if err != nil {
 				return array{}, err
 			}
 			return unpack(t.Data, info.TypeName, info.Shape, false)
-		}}
+		})
 	}
 	return see(object)
 }
@@ -126,13 +140,13 @@ func withArchive(path string, see func(any) error) error {
 	object := map[string]any{}
 	for _, member := range archive.File {
 		if name, isNumPy := strings.CutSuffix(member.Name, ".npy"); isNumPy {
-			object[name] = tensor{func() (array, error) {
+			object[name] = tensorOrNumber(member.UncompressedSize64 <= npyScalarBytes, func() (array, error) {
 				data, err := fs.ReadFile(archive, member.Name)
 				if err != nil {
 					return array{}, err
 				}
 				return decodeNumPy(data)
-			}}
+			})
 		}
 	}
 	if len(object) == 0 {
@@ -162,7 +176,7 @@ func fromPickle(value any, depth int) any {
 	case string:
 		return value
 	case *pytorch.Tensor:
-		return tensor{func() (array, error) { return fromTorch(value) }}
+		return tensorOrNumber(len(value.Size) == 0, func() (array, error) { return fromTorch(value) })
 	case *types.Dict:
 		for _, entry := range *value {
 			object[fmt.Sprint(entry.Key)] = fromPickle(entry.Value, depth+1)

@@ -85,7 +85,7 @@ func (s *countSet) keepLayersApart(at place) {
 func (s *countSet) addValue(value any, at place) {
 	s.keepLayersApart(at)
 	a, err := toArray(value)
-	if err == nil && at.logical != nil && path.Base(at.keys) == physicalKey {
+	if err == nil && at.logical != nil && (path.Base(at.keys) == physicalKey || countsReplicas(a, at.logical)) {
 		a, err = sumReplicas(a, at.logical)
 	}
 	if err == nil {
@@ -126,6 +126,12 @@ func (s *countSet) addArray(a array, at place) error {
 		}
 	}
 	return nil
+}
+
+// countsReplicas reports whether an array has a count for each replica of a map that has more replicas than experts.
+func countsReplicas(a array, mapping any) bool {
+	experts, err := toArray(mapping)
+	return err == nil && len(a.values) > 0 && len(a.shape) == 2 && slices.Equal(a.shape, experts.shape) && slices.Max(experts.values)+1 < float64(a.width())
 }
 
 // sumReplicas turns counts of [layers, replicas] into those of experts, given the expert of each replica.

@@ -81,6 +81,7 @@ func TestCountsByLayerMayBeSpelledInManyWays(t *testing.T) {
 		"layer\texpert_0\texpert_1\texpert_2\n1\t5\t0\t1\n2\t0\t2\t3",
 		`{"layer_ids": [1, 2], "counts": [[5, 0, 1], [0, 2, 3]]}`,
 		`{"layer_name": "transformer.h.1.ffn", "counts": [5, 0, 1]} {"moe_layer": "backbone.layers.2.mixer", "counts": [0, 2, 3]}`,
+		`{"load": [[0, 0, 0, 0], [1, 2, 0, 3], [3, 0, 2, 0]], "physical_to_logical_map": [[2, 0, 1, 0], [2, 0, 1, 0], [2, 0, 1, 0]]}`,
 		"MoE layer,expert,count\n1,0,5\n1,2,1\n2,1,2\n2,2,3",
 		",0,1,2,\n1,5,0,1,\n2,0,2,3,",
 	} {
@@ -186,15 +187,18 @@ func TestGivenExpertsWinOverATraceThatContradictsItsOwn(t *testing.T) {
 	assert.ErrorContains(t, err, "keep one model's records in a file")
 }
 
-func TestIDsMayHaveAReplayFilesNameAndLeadingDimensions(t *testing.T) {
+func TestAReplayFileIsATrace(t *testing.T) {
 	assert.Equal(t, map[int][]int32{NoLayer: {1, 0}}, idsOf(load(t, file(t, `{"topk_idx": 3} {"topk_idx": [1, 0]}`))))
-	const header = `{"topk_idx": {"dtype": "U8", "shape": [2, 2, 1], "data_offsets": [0, 4]}}`
-	routing := load(t, file(t, string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+header+"\x03\x01\x00\x02"))
-	assert.Equal(t, map[int][]int32{NoLayer: {3, 1, 0, 2}}, idsOf(routing))
+	const header = `{"topk_idx": {"dtype": "U8", "shape": [2, 2, 1], "data_offsets": [0, 4]},
+		"layer": {"dtype": "U8", "shape": [], "data_offsets": [4, 5]}, "expert_gain": {"dtype": "U8", "shape": [6], "data_offsets": [5, 11]}}`
+	routing := load(t, file(t, string(binary.LittleEndian.AppendUint64(nil, uint64(len(header))))+header+"\x03\x01\x00\x02"+"\x07"+"111111"))
+	assert.Equal(t, map[int][]int32{7: {3, 1, 0, 2}}, idsOf(routing))
+	assert.Equal(t, Shape{Experts: 6, TopK: 1}, routing.Implied())
 	assert.Contains(t, routing.Notes()[0], "are taken as 4 tokens of one layer")
 }
 
-func TestAListBesideRoutedExpertsNumbersTheirLayers(t *testing.T) {
+func TestAListOfLayersNumbersThoseOfATrace(t *testing.T) {
+	assert.Equal(t, map[int][]int32{0: {1}, 1: {2}}, idsOf(load(t, file(t, `{"layers": [{"topk_ids": [1]}, {"topk_ids": [2]}]}`))))
 	assert.Equal(t, map[int][]int32{3: {1, 0}, 5: {2, 1}}, idsOf(load(t, file(t, `{"layers": [3, 5], "routed_experts": [[[1, 0], [2, 1]]]}`))))
 }
 

@@ -153,6 +153,11 @@ func (r *recording) noteShape(object map[string]any) error {
 	if local, ok := integer(object["num_local_experts"], 1, maxExperts); ok {
 		r.leastExperts = max(r.leastExperts, local)
 	}
+	if gains, ok := object["expert_gain"].(tensor); ok { // a replay file has one for each expert
+		if a, err := gains.read(); err == nil && len(a.values) <= maxExperts {
+			r.leastExperts = max(r.leastExperts, len(a.values))
+		}
+	}
 	for _, key := range expertsKeys {
 		value := object[key]
 		if text, quoted := value.(string); quoted {

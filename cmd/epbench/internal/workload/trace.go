@@ -45,9 +45,23 @@ func (r *recording) addRows(value any, layer, line int) error {
 			if !labelled {
 				inner = layer
 			}
-			if err := r.addRows(value[key], inner, line); err != nil {
+			if err := r.addRowsAt(key, value[key], inner, line); err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+// addRowsAt is addRows for a key's value. In a list of layers, an item's position is its layer unless it names one.
+func (r *recording) addRowsAt(key string, value any, layer, line int) error {
+	list, isList := value.([]any)
+	if key != "layers" || !isList {
+		return r.addRows(value, layer, line)
+	}
+	for i, item := range list {
+		if err := r.addRows(item, i, line); err != nil {
+			return err
 		}
 	}
 	return nil
