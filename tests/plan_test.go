@@ -65,16 +65,20 @@ func TestPlanEvensOutEachLayer(t *testing.T) {
 	assert.Contains(t, p.stderr.String(), "expert 5 in layer 2 alone gives its rank 1.50 times")
 }
 
-func TestPlanKeepsTheCurrentTablesOfOtherLayers(t *testing.T) {
+func TestPlanKeepsTheCurrentSlotsAndTheTablesOfOtherLayers(t *testing.T) {
 	t.Parallel()
-	_, current := plan(t, "--ranks 2", writeFile(t, "counts.json", []byte(layeredCounts)))
-	_, next := plan(t, "--ranks 2 --current", current, writeFile(t, "few.csv", []byte("layer,expert,count\n2,0,5\n2,1,5")))
+	_, current := plan(t, "--ranks 3 --replicas 2 --spare 2", writeFile(t, "counts.json", []byte(layeredCounts)))
+	_, next := plan(t, "--ranks 3 --current", current, writeFile(t, "few.csv", []byte("layer,expert,count\n2,0,5\n2,1,5")))
 	before, err := ep.ReadPlacementFile(current)
 	require.NoError(t, err)
 	after, err := ep.ReadPlacementFile(next)
 	require.NoError(t, err)
 	assert.Equal(t, before.Tables[1], after.Tables[1])
-	assert.NotEqual(t, after.Tables[2][0], after.Tables[2][1])
+	var replicas []int
+	for _, ranks := range after.Tables[2] {
+		replicas = append(replicas, len(ranks))
+	}
+	assert.Equal(t, []int{3, 3, 2, 2, 2, 2}, replicas)
 }
 
 func TestRunsWithAPlacementAreVerified(t *testing.T) {
@@ -145,6 +149,7 @@ func TestPlansAndPlacementsThatDoNotFitAreRefused(t *testing.T) {
 		"plan COUNTS --ranks 2 --model deepseek-v3": "counts for 6 experts but 256",
 		"plan COUNTS --ranks 2 --layer 0":           "no tokens in layer 0, but in layers 1, 2",
 		"plan COUNTS --ranks 2 --out COUNTS":        "the load's own file",
+		"plan COUNTS --ranks 2 --out=":              "--out is empty",
 		"run --layer 0":                             "does not tell layers apart",
 		"run --replicas 3":                          "--replicas is 3, outside 1..2",
 		"run --replicas 0":                          "at least 1",

@@ -44,7 +44,7 @@ func definePlan(flags *pflag.FlagSet) action {
 	flags.StringVar(&p.hosts, "hosts", "1", "`N` hosts with as many consecutive ranks each, or every rank's host, such as a,a,b; replicas go to different hosts")
 	flags.IntVar(&p.Spare, "spare", 0, "`N` further slots over all ranks, for replicas of a layer's busiest experts")
 	flags.IntVar(&p.Replicas, "replicas", 1, "place each expert on at least `N` ranks")
-	flags.StringVar(&p.Current, "current", "", "start from the placement in this `FILE`, and move few experts")
+	flags.StringVar(&p.Current, "current", "", "start from the placement in this `FILE`, and move few experts; it gives the defaults of --replicas and --spare")
 	flags.StringVar(&p.out, "out", "", "write the placement to `FILE`, as JSON")
 	flags.Var(&p.layer, "layer", "plan only layer `N`, or a list of layers")
 	flags.IntVar(&p.Experts, "experts", 0, "`N` experts in a layer, if LOAD does not say")
@@ -94,11 +94,8 @@ func (p *planFlags) resolve() (loads []workload.Load, notes []string, err error)
 		return nil, nil, usage.Mark(err)
 	}
 	if p.flags.Changed("current") {
-		if p.CurrentFile, err = bench.ReadPlacement(p.Current); err != nil {
+		if err := p.resolveCurrent(routing); err != nil {
 			return nil, nil, err
-		}
-		if !routing.StatesExperts() {
-			p.Experts = cmp.Or(p.Experts, p.CurrentFile.Experts)
 		}
 	}
 	if notes = routing.Notes(); p.Experts == 0 {
@@ -111,10 +108,39 @@ func (p *planFlags) resolve() (loads []workload.Load, notes []string, err error)
 	return loads, notes, usage.Mark(err)
 }
 
+// resolveCurrent reads the placement in use, and takes from it what neither the flags nor the load give.
+func (p *planFlags) resolveCurrent(routing *workload.Routing) (err error) {
+	if p.CurrentFile, err = bench.ReadPlacement(p.Current); err != nil {
+		return err
+	}
+	if !routing.StatesExperts() {
+		p.Experts = cmp.Or(p.Experts, p.CurrentFile.Experts)
+	}
+	if p.CurrentFile.Ranks != p.Ranks || p.CurrentFile.Experts != cmp.Or(p.Experts, routing.Implied().Experts) {
+		return nil // bench.Plan refuses it
+	}
+	fewestReplicas, mostSlots := p.Ranks, 0
+	for _, table := range p.CurrentFile.Tables {
+		mostSlots = max(mostSlots, len(slices.Concat(table...)))
+		for _, holders := range table {
+			fewestReplicas = min(fewestReplicas, len(holders))
+		}
+	}
+	if !p.flags.Changed("replicas") {
+		p.Replicas = fewestReplicas
+	}
+	if !p.flags.Changed("spare") && !p.flags.Changed("replicas") {
+		p.Spare = mostSlots - p.CurrentFile.Experts*p.Replicas
+	}
+	return nil
+}
+
 func (p *planFlags) resolveFlags() (err error) {
 	switch {
 	case isGenerated(p.Routing):
 		return usage.Errorf("plan needs a recorded load, and %s is not a file of counts or a trace", p.Routing)
+	case p.flags.Changed("out") && p.out == "":
+		return usage.Errorf("--out is empty: name a file, or leave it out")
 	case !p.flags.Changed("ranks"):
 		return usage.Errorf("plan needs --ranks N")
 	case p.Ranks < 1 || p.Ranks > wire.MaxRanks:
