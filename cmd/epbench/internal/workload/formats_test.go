@@ -187,6 +187,11 @@ func TestGivenExpertsWinOverATraceThatContradictsItsOwn(t *testing.T) {
 	assert.ErrorContains(t, err, "keep one model's records in a file")
 }
 
+func TestIDsWithinOtherValuesAreSkippedIfThereAreRows(t *testing.T) {
+	text := `{"fields": {"topk_ids": "int32"}} {"topk_ids": [1, 3]} {"example": {"topk_ids": [0, 2]}}`
+	assert.Equal(t, map[int][]int32{NoLayer: {1, 3}}, idsOf(load(t, file(t, text))))
+}
+
 func TestAReplayFileIsATrace(t *testing.T) {
 	assert.Equal(t, map[int][]int32{NoLayer: {1, 0}}, idsOf(load(t, file(t, `{"topk_idx": 3} {"topk_idx": [1, 0]}`))))
 	const header = `{"topk_idx": {"dtype": "U8", "shape": [2, 2, 1], "data_offsets": [0, 4]},

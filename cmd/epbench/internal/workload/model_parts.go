@@ -15,7 +15,7 @@ var (
 	// A model has no settings in these, although their keys may look like them.
 	foreignKey = regexp.MustCompile(`quantiz|compress|generation|sampling|task_specific|auto_map|label2id|_plan$`)
 	// These parts serve the language model, so a MoE in one of them is the last choice.
-	auxiliaryKey = regexp.MustCompile(`vision|visual|image|video|audio|speech|talker|encoder|projector|draft|mtp`)
+	auxiliaryKey = regexp.MustCompile(`vision|visual|image|video|audio|speech|talker|encoder|projector|connector|draft|mtp`)
 )
 
 // setting is a key of a config.json and its value.
@@ -55,7 +55,7 @@ func (p *part) add(object map[string]any, place setting) {
 		}
 		for _, inner := range nested {
 			object, _ := inner.value.(map[string]any)
-			inner.inSection = inner.inSection || sectionKey.MatchString(key)
+			inner.inSection = inner.inSection || sectionKey.MatchString(key) && !auxiliaryKey.MatchString(key)
 			inner.ofLayer = inner.ofLayer || layersKey.MatchString(key)
 			switch {
 			case foreignKey.MatchString(key):

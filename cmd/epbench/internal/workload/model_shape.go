@@ -150,11 +150,20 @@ func (p *part) hintsAtExperts() bool {
 func (z size) settings(p *part) (groups [][]setting) {
 	for _, spelling := range z.spellings {
 		found := slices.DeleteFunc(p.find(spelling.key), func(s setting) bool { return spelling.holds != nil && !spelling.holds(p, s) })
+		if slices.ContainsFunc(found, isOwnSize) { // It wins over a section's, but a layer may have another.
+			found = slices.DeleteFunc(found, func(s setting) bool { return s.inSection && !s.ofLayer })
+		}
 		if len(found) > 0 {
 			groups = append(groups, found)
 		}
 	}
 	return groups
+}
+
+// isOwnSize reports whether a setting is one of a part's own keys, with a number that is not the 0 or 1 of a dense default.
+func isOwnSize(s setting) bool {
+	n, _ := number(s.value)
+	return n > 1 && !s.inSection && !s.ofLayer
 }
 
 // read returns the size in the first part and spelling that give one above zero. Failing that, the reading

@@ -86,6 +86,8 @@ func TestConfigsAreReadInEveryForm(t *testing.T) {
 		"a latent width":        `{"hidden_size": 99, "moe_hidden_size": 64, "moe_intermediate_size": 8, "num_experts": 16, "moe_topk": 2}`,
 		"an inner width":        `{"moe_hidden_size": 8, "num_experts": 16, ` + rest + `}`,
 		"a MoE for vision":      `{"vision_config": {"hidden_size": 8, "num_experts": 32, "moe_topk": 4}, "num_experts": 16, ` + rest + `}`,
+		"a section for vision":  `{"moe_vision": {"n_routed_experts": 32}, "num_experts": 16, ` + rest + `}`,
+		"a section's own count": `{"router_config": {"num_experts": 32}, "num_experts": 16, ` + rest + `}`,
 		"llm_config":            `{"use_moe": false, "audio_config": {"num_experts": 32, "moe_topk": 4}, "llm_config": {"num_experts": 16, ` + rest + `}}`,
 		"an unknown nesting":    `{"audio": {"dim": 8, "num_experts": 32, "moe_topk": 4}, "model": {"backbone": {"num_experts": 16, ` + rest + `}}}`,
 		"a talker": `{"talker_config": {"text_config": {"hidden_size": 8, "num_experts": 32, "num_experts_per_tok": 6}},

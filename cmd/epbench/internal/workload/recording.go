@@ -24,6 +24,7 @@ type recording struct {
 
 	rows      trace // of topk_ids, in the file's order
 	rowLayers []int // of each of those tokens
+	skipsRows bool  // while a value is searched only for what it says of the shape
 	traces    map[int]*trace
 	sets      map[string]*countSet // by their keys in the file
 
@@ -123,8 +124,7 @@ func (r *recording) readFile(path string) error {
 		return r.addCSV(text)
 	}
 	if hasRows {
-		err := decodeEach(text, func(value any, line int) error { return r.addRows(value, NoLayer, line) })
-		if err != nil || len(r.rows.ids) > 0 {
+		if err := r.addTextRows(text); err != nil || len(r.rows.ids) > 0 {
 			return err
 		}
 	}

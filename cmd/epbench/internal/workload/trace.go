@@ -23,6 +23,20 @@ type trace struct {
 
 func (t *trace) tokens() int { return len(t.ids) / max(t.topK, 1) }
 
+// addTextRows adds the values that are rows. Only if there are none does it take the rows within values, since a
+// trace's header or summary may mention ids too.
+func (r *recording) addTextRows(text []byte) error {
+	err := decodeEach(text, func(value any, line int) error {
+		object, _ := value.(map[string]any)
+		r.skipsRows = idsIn(object) == nil
+		return r.addRows(value, NoLayer, line)
+	})
+	if r.skipsRows = false; err != nil || len(r.rows.ids) > 0 {
+		return err
+	}
+	return decodeEach(text, func(value any, line int) error { return r.addRows(value, NoLayer, line) })
+}
+
 // addRows adds every object within value that has topk_ids, and notes what any object says of the shape.
 func (r *recording) addRows(value any, layer, line int) error {
 	switch value := value.(type) {
@@ -37,7 +51,7 @@ func (r *recording) addRows(value any, layer, line int) error {
 			return err
 		}
 		layer, _ = layerOf(value, layer) // rows need not name a layer
-		if ids := idsIn(value); ids != nil {
+		if ids := idsIn(value); ids != nil && !r.skipsRows {
 			return r.addRow(ids, value[weightsKey], layer, line)
 		}
 		for _, key := range sortedKeys(value) {
