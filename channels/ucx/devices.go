@@ -18,6 +18,7 @@ const loopback = "lo"
 type netDevice struct {
 	name      string
 	rdma      bool
+	gbps      float64        // or 0, if its speed is not known
 	unusable  string         // why, or empty
 	addresses []net.IP       // at which other hosts may reach it; for an RDMA port, those of its interfaces
 	subnets   []netip.Prefix // the same, each with the length of its subnet
@@ -54,11 +55,14 @@ func localInterfaces() ([]netDevice, error) {
 	return devices, nil
 }
 
-// withRDMAPorts adds the host's RDMA ports to its interfaces.
+// withRDMAPorts adds the host's RDMA ports to its interfaces, and gives each its speed.
 func withRDMAPorts(interfaces []netDevice, tree sysfs.Tree) []netDevice {
 	devices := slices.Clone(interfaces)
+	for i, d := range devices {
+		devices[i].gbps = tree.InterfaceGbps(d.name)
+	}
 	for _, port := range tree.RDMAPorts() {
-		device, own := netDevice{name: port.Name, rdma: true}, tree.InterfacesOf(port.Name)
+		device, own := netDevice{name: port.Name, rdma: true, gbps: port.Gbps}, tree.InterfacesOf(port.Name)
 		if !port.Up {
 			device.unusable = "down"
 		}

@@ -105,7 +105,7 @@ func (f endpointFacts) choosePath(sharedWillDo bool) (path, error) {
 	case anyHasPrefix(putting, tcp), len(putting) == 0 && !p.nic && anyHasPrefix(lanes, tcp):
 		p.how = instead + "UCX would put over TCP: take tcp out of UCX_TLS"
 	case p.nic && len(oneSided) > 1:
-		p.how = fmt.Sprintf(instead+"puts cannot be ordered on several lanes (%s): name the RDMA ports in Devices", strings.Join(oneSided, ", "))
+		p.how = fmt.Sprintf(instead+"puts cannot be ordered on several lanes (%s): name RDMA ports of one speed in Devices", strings.Join(oneSided, ", "))
 	case p.nic && len(putting) == 0:
 		p.how = fmt.Sprintf(instead+"puts would be emulated on %s: use UCX 1.19.1 or later, and leave UCX_RNDV_THRESH unset", oneSided[0])
 	case len(putting) == 0: // on shared memory a lane for short puts will do, and those are not described

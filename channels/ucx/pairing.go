@@ -28,6 +28,9 @@ func describeRail(n network, transports []string) (facts railFacts) {
 			kind.Names, kind.Subnets = append(kind.Names, d.name), append(kind.Subnets, d.subnets...)
 		}
 	}
+	if len(facts.Interfaces.Names) == 0 && slices.Contains(transports, "tcp/"+loopback) {
+		facts.Interfaces.Names = []string{loopback}
+	}
 	return facts
 }
 

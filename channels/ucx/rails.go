@@ -6,6 +6,7 @@ import "C"
 import (
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -18,16 +19,37 @@ type rail struct {
 	railFacts
 }
 
-// railDevices returns the Devices of each rail. The rails are the RDMA ports that Devices names, or if it names none
-// that the way can use, its interfaces. Each also has the other devices.
+// railDevices returns the Devices of each rail. Each has one of those that the channels spread over, and all the others.
 //
 // Only the devices count that UCX can open, as offered tells. An interface without a carrier is not among them.
 func (t Transport) railDevices(n network, offered func() []string, log *slog.Logger) []string {
-	names := strings.Split(t.Devices, ",")
-	if t.Way == SHM || t.Devices == "" || strings.HasPrefix(t.Devices, "^") || slices.Contains(names, "all") {
+	named := t.namedDevices(n)
+	if len(named) < 2 {
 		return []string{t.Devices}
 	}
-	var named []netDevice
+	transports := offered()
+	spread := t.spreadOver(named, transports, log)
+	if len(spread) < 2 {
+		return []string{t.Devices}
+	}
+	var others, rails []string
+	for _, d := range named {
+		if d.isAmong(transports) && !slices.Contains(spread, d.name) {
+			others = append(others, d.name)
+		}
+	}
+	for _, name := range spread {
+		rails = append(rails, strings.Join(append([]string{name}, others...), ","))
+	}
+	return rails
+}
+
+// namedDevices returns those that Devices lists, once each and in its order, unless it leaves the choice to UCX.
+func (t Transport) namedDevices(n network) (named []netDevice) {
+	names := strings.Split(t.Devices, ",")
+	if t.Way == SHM || strings.HasPrefix(t.Devices, "^") || slices.Contains(names, "all") {
+		return nil
+	}
 	for i, name := range names {
 		for _, d := range n.devices {
 			if d.isNamed(name) && !slices.ContainsFunc(names[:i], d.isNamed) {
@@ -35,39 +57,37 @@ func (t Transport) railDevices(n network, offered func() []string, log *slog.Log
 			}
 		}
 	}
-	if len(named) < 2 {
-		return []string{t.Devices}
-	}
-	var ports, interfaces, usable []string
-	transports := offered()
-	for _, d := range named {
-		switch {
-		case d.name == loopback:
-		case !d.isAmong(transports):
-			if d.rdma && t.Way != TCP || !d.rdma && t.Way != RMA {
+	return named
+}
+
+// spreadOver returns the RDMA ports that the way can use, or if there are none, the interfaces. It returns nothing if
+// their speeds differ: with equal shares the slowest would set the pace, and UCX prefers the fastest.
+func (t Transport) spreadOver(named []netDevice, transports []string, log *slog.Logger) (spread []string) {
+	speeds := map[float64]string{}
+	take := func(rdma bool) {
+		for _, d := range named {
+			switch {
+			case d.rdma != rdma || d.name == loopback:
+			case !d.isAmong(transports):
 				log.Warn("UCX cannot use a device that is named, so no channel does: check its link and UCX_TLS", "device", d.name)
+			default:
+				spread, speeds[d.gbps] = append(spread, d.name), d.name
 			}
-			continue
-		case d.rdma:
-			ports = append(ports, d.name)
-		default:
-			interfaces = append(interfaces, d.name)
 		}
-		usable = append(usable, d.name)
 	}
-	spread := ports
-	if len(ports) == 0 {
-		spread = interfaces
+	if t.Way != TCP {
+		take(true)
 	}
-	if len(spread) < 2 {
-		return []string{t.Devices}
+	if t.Way != RMA && len(spread) == 0 { // RMA sends nothing on an interface, even if UCX_TLS has tcp
+		take(false)
 	}
-	others := slices.DeleteFunc(usable, func(name string) bool { return slices.Contains(spread, name) })
-	var rails []string
-	for _, name := range spread {
-		rails = append(rails, strings.Join(append([]string{name}, others...), ","))
+	if delete(speeds, 0); len(speeds) > 1 {
+		gbps := slices.Sorted(maps.Keys(speeds))
+		log.Warn("the named devices differ in speed, so UCX chooses among them: name devices of one speed to spread the channels",
+			"slowest", speeds[gbps[0]], "fastest", speeds[gbps[len(gbps)-1]])
+		return nil
 	}
-	return rails
+	return spread
 }
 
 // isAmong reports whether one of a context's transports can send rows on the device.

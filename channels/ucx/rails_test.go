@@ -8,6 +8,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/epmesh/epmesh/internal/sysfs"
+	"github.com/epmesh/epmesh/internal/sysfs/sysfstest"
 )
 
 func TestTheRailsAreTheNamedPortsOrElseTheNamedInterfaces(t *testing.T) {
@@ -42,6 +45,43 @@ func TestTheRailsAreTheNamedPortsOrElseTheNamedInterfaces(t *testing.T) {
 		rails := transport.railDevices(n, func() []string { return offered[c.way] }, log)
 		assert.Equal(t, c.want, strings.Join(rails, " | "), "%v on %s", c.way, c.devices)
 		assert.Equal(t, strings.HasPrefix(c.devices, "eth1.7") || strings.HasPrefix(c.devices, "ipoib"), strings.Contains(logged.String(), "cannot use"), c.devices)
+	}
+}
+
+func TestAnInterfaceThatIsNamedForControlConnectionsIsNoRail(t *testing.T) {
+	for way, offered := range map[Way][]string{RMA: {"sysv/memory", "tcp/eth0", "tcp/ib0"}, Auto: {"rc_mlx5/roce:1"}} {
+		log, logged := newLog()
+		transport := Transport{Way: way, Devices: map[Way]string{RMA: "eth0,ib0", Auto: "roce:1,eth0"}[way]}
+		n, err := transport.chooseNetwork(mixedHost(), log)
+		require.NoError(t, err)
+		assert.Equal(t, []string{transport.Devices}, transport.railDevices(n, func() []string { return offered }, log), way)
+		assert.Empty(t, logged.String(), way)
+	}
+}
+
+func TestDevicesOfUnlikeSpeedsAreLeftToUCX(t *testing.T) {
+	tree := sysfstest.New()
+	var interfaces []netDevice
+	var offered []string
+	for name, megabits := range map[string]string{"slow": "1000", "eth0": "100000", "eth1": "100000", "virtual": "-1"} {
+		tree.Write("class/net/"+name+"/speed", megabits)
+		interfaces, offered = append(interfaces, netDevice{name: name}), append(offered, "tcp/"+name)
+	}
+	for i, rate := range []string{"400 Gb/sec (4X NDR)", "400 Gb/sec (4X NDR)", "100 Gb/sec (4X EDR)"} {
+		name := fmt.Sprint("p", i)
+		tree.Write(tree.AddRDMA(name, sysfstest.BehindSwitch(i, 4), 0, sysfstest.Active)+"/rate", rate)
+		offered = append(offered, "rc_mlx5/"+name+":1")
+	}
+	for devices, want := range map[string]string{
+		"slow,eth0,eth1": "slow,eth0,eth1", "eth0,eth1": "eth0 | eth1", "eth0,virtual": "eth0 | virtual",
+		"p0,p2,eth0": "p0,p2,eth0", "p0,p1,slow": "p0:1,slow | p1:1,slow",
+	} {
+		log, logged := newLog()
+		transport := Transport{Devices: devices}
+		n, err := transport.chooseNetwork(withRDMAPorts(interfaces, sysfs.Tree{FS: tree}), log)
+		require.NoError(t, err)
+		assert.Equal(t, want, strings.Join(transport.railDevices(n, func() []string { return offered }, log), " | "))
+		assert.Equal(t, want == devices, strings.Contains(logged.String(), "differ in speed"), devices)
 	}
 }
 
@@ -96,6 +136,14 @@ func TestBothRanksPairTheirRailsBySubnetOrElseInOrder(t *testing.T) {
 		}
 		assert.Equal(t, c.want, mirrored, "%s, at the other end", name)
 	}
+}
+
+func TestLoopbackIsNamedInAPairOnlyIfARailHasNoOtherInterface(t *testing.T) {
+	on := func(transports ...string) railAddress {
+		return railAddress{railFacts: describeRail(network{devices: mixedHost()}, transports)}
+	}
+	ours, theirs := &workerAddress{Rails: []railAddress{on("tcp/lo", "tcp/eth0"), on("tcp/lo", "tcp/ib0")}}, &workerAddress{Rails: []railAddress{on("tcp/lo")}}
+	assert.Equal(t, "the channels go from eth0 to its lo, and from ib0 to its lo", describePairs(pairRails(ours, theirs), ours, theirs))
 }
 
 func TestAddressesOnOurSubnetsAreCalledFirst(t *testing.T) {

@@ -60,7 +60,8 @@ type Transport struct {
 	//
 	// The channels spread evenly over several RDMA ports that are named here, as in "mlx5_0:1,mlx5_1:1", or without
 	// any, over several interfaces, as in "eth0,eth1". Each is paired with a peer's device on its subnet, or if no two
-	// share one, with that at its place in the peer's list. The variable's devices are left to UCX's choice.
+	// share one, with that at its place in the peer's list. Devices that differ in speed, and the variable's, are
+	// left to UCX's choice.
 	Devices string
 	// GPU is the PCI address of this rank's GPU, which cuda.Device.PCIAddress gives. Unless devices are named,
 	// Auto and RMA then use only the RDMA port nearest to it, and GPUs that are equally near to several ports
