@@ -32,7 +32,7 @@ func (t Transport) Descriptors(peers int) int {
 		need += mapperDescriptors
 	}
 	if t.Way != "rma" {
-		need += t.ucpWorkers() * t.Interfaces * interfaceDescriptors
+		need += t.ucpWorkers() * t.railInterfaces() * interfaceDescriptors
 	}
 	if t.Way == "auto" || t.Way == "rma" {
 		need += t.Workers * t.RDMAPorts * portDescriptors

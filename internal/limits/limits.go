@@ -15,4 +15,12 @@ type Transport struct {
 // ucpWorkers counts each worker once for each rail.
 func (t Transport) ucpWorkers() int { return t.Workers * max(t.Rails, 1) }
 
+// railInterfaces returns the most that one rail has. A rail that is an interface does not have the other rails'.
+func (t Transport) railInterfaces() int {
+	if t.Rails > 1 && (t.Way == "tcp" || t.RDMAPorts == 0) {
+		return t.Interfaces - t.Rails + 1
+	}
+	return t.Interfaces
+}
+
 func (t Transport) mapsPeers() bool { return t.Way == "auto" || t.Way == "shm" }
