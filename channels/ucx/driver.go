@@ -142,7 +142,21 @@ func (d *driver) Settings() []link.Setting {
 
 func (d *driver) WorkerAddress() []byte { return d.workerAddress }
 func (d *driver) InProcess() bool       { return false }
-func (d *driver) Poll() bool            { return d.unready == nil && d.workers[0].poll() }
+
+// Poll drives the first worker, and if that has nothing to do, any other whose thread is not at it. Such a thread
+// may be waiting for the caller's own core.
+func (d *driver) Poll() bool {
+	if d.unready != nil {
+		return false
+	}
+	moved := d.workers[0].poll()
+	if !moved {
+		for _, w := range d.workers[1:] {
+			moved = w.tryProgress() || moved
+		}
+	}
+	return moved
+}
 
 func (d *driver) Release() {
 	if d.unready == nil {

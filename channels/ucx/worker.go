@@ -124,12 +124,21 @@ func (w *worker) poll() bool {
 	if !w.polled.Load() {
 		w.polled.Store(true)
 	}
+	return w.tryProgress()
+}
+
+// tryProgress does nothing if another thread has the worker.
+func (w *worker) tryProgress() bool {
 	if !w.mu.TryLock() {
 		return false
 	}
 	w.enter()
 	defer w.unlock()
-	return w.progress()
+	moved := w.progress()
+	if !w.first && len(w.busy) > 0 && w.asleep.Swap(false) { // it may have gone to sleep without seeing these
+		w.ring()
+	}
+	return moved
 }
 
 // release hands the first worker back to its thread.
