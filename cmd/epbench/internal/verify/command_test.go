@@ -84,6 +84,7 @@ func TestCommand(t *testing.T) {
 			assert.Equal(t, []int{2000, 512, 64, 8, 2},
 				[]int{report.Layer.Tokens, report.Layer.ChunkTokens, report.Layer.Hidden, report.Layer.Experts, report.Layer.TopK})
 			assert.Contains(t, read(t, junit), `<property name="model" value="mixtral-8x7b">`)
+			assert.NotRegexp(t, `<property name="[^"]* `, read(t, junit), "a property's name is one word")
 			assert.Contains(t, read(t, junit), `<testcase name="layer/decode"`)
 			left, err := filepath.Glob(filepath.Join(store, "*", "*rank*"))
 			require.NoError(t, err)

@@ -51,8 +51,9 @@ func JUnit(report Report, runErr error) ([]byte, error) {
 			suite.Properties = append(suite.Properties, junitProperty{"model", l.Model})
 		}
 		for _, setting := range l.Options.Settings() {
-			name := strings.ReplaceAll(strings.TrimPrefix(setting.Name, "--"), "-", "_")
-			suite.Properties = append(suite.Properties, junitProperty{name, setting.Value})
+			if flag, ok := strings.CutPrefix(setting.Name, "--"); ok { // the others are phrases for messages
+				suite.Properties = append(suite.Properties, junitProperty{strings.ReplaceAll(flag, "-", "_"), setting.Value})
+			}
 		}
 	}
 	for _, c := range report.Cases {
