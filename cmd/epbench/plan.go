@@ -137,7 +137,7 @@ func (p *planFlags) resolveCurrent(routing *workload.Routing) (err error) {
 
 func (p *planFlags) resolveFlags() (err error) {
 	switch {
-	case isGenerated(p.Routing):
+	case workload.IsGenerated(p.Routing):
 		return usage.Errorf("plan needs a recorded load, and %s is not a file of counts or a trace", p.Routing)
 	case p.flags.Changed("out") && p.out == "":
 		return usage.Errorf("--out is empty: name a file, or leave it out")

@@ -42,13 +42,11 @@ func (l *layerFlag) Set(text string) error {
 // check refuses numbers where there are no layers to pick from.
 func (l *layerFlag) check(have []int, routing string) error {
 	// A file with one list of counts, or one trace, is its own layer 0.
-	if have == nil && l.numbers != nil && (isGenerated(routing) || !slices.Equal(l.numbers, []int{0})) {
+	if have == nil && l.numbers != nil && (workload.IsGenerated(routing) || !slices.Equal(l.numbers, []int{0})) {
 		return usage.Errorf("--layer picks from a file's layers, but routing %s does not tell layers apart: leave it out", routing)
 	}
 	return nil
 }
-
-func isGenerated(routing string) bool { return routing == "uniform" || routing == "skewed" }
 
 // refuseStream refuses a flag's path that can be read only once.
 func refuseStream(flag, path string) error {
@@ -69,7 +67,7 @@ func addPlacementFlags(flags *pflag.FlagSet, w *workloadFlags, s *setupFlags) {
 func (w *workloadFlags) resolveRouting(given workload.Shape) (bench.Workload, error) {
 	resolved := w.Workload
 	placed, err := w.resolvePlacement(&resolved)
-	if err == nil && !isGenerated(w.Routing) {
+	if err == nil && !workload.IsGenerated(w.Routing) {
 		path, _ := workload.SplitPart(w.Routing)
 		err = refuseStream("--routing", path)
 	}

@@ -8,6 +8,8 @@ import (
 	"math"
 	"slices"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/epmesh/epmesh/cmd/epbench/internal/usage"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/workload"
 	"github.com/epmesh/epmesh/ep"
@@ -166,10 +168,7 @@ func (s PlanSpec) notes(loads []workload.Load, file *ep.PlacementFile, worse []i
 	worst, note := noticeable, ""
 	for _, load := range loads {
 		table, _ := file.Table(load.Layer) // each has one
-		total := 0.0
-		for _, count := range load.Counts {
-			total += count
-		}
+		total := floats.Sum(load.Counts)
 		for expert, count := range load.Counts {
 			if share := count / float64(len(table[expert])) / (total / float64(s.Ranks)); share > worst {
 				worst, note = share, fmt.Sprintf("expert %d%s alone gives its rank %.2f times the mean load: more --spare replicas would share it out",

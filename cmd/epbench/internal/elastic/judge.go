@@ -7,7 +7,6 @@ import (
 	"github.com/epmesh/epmesh/cmd/epbench/internal/bench"
 	"github.com/epmesh/epmesh/cmd/epbench/internal/layer"
 	"github.com/epmesh/epmesh/ep"
-	"github.com/epmesh/epmesh/internal/wire"
 )
 
 // batchesInTurn is how many batches a rank rotates through, so that rows left from recent steps show as wrong.
@@ -75,20 +74,9 @@ func (j *judge) prepare(table ep.Table, active []int) error {
 	return nil
 }
 
-// route returns the rank that each slot goes to: a replica on an active rank, else the first, or -1 if it is empty.
+// route returns the rank that each of a batch's slots goes to under a table.
 func (j *judge) route(b *batch, table ep.Table, active []int) []int {
-	owners := make([]int, len(b.routing.IDs))
-	for slot, id := range b.routing.IDs {
-		if owners[slot] = -1; id < 0 {
-			continue
-		}
-		replicas := slices.Sorted(slices.Values(table[id]))
-		owners[slot] = replicas[0]
-		if live := among(replicas, active); len(live) > 0 {
-			owners[slot] = live[wire.PickReplica(slot/j.TopK, j.rank, int(id), len(live))]
-		}
-	}
-	return owners
+	return j.Owners(layer.Routing{IDs: b.routing.IDs, Table: table}, j.rank, active)
 }
 
 // expect brings b.want up to date. With the exact combine it never changes: it is a healthy group's result.

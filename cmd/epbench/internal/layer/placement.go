@@ -10,7 +10,8 @@ import (
 )
 
 // Owners returns the rank that each slot of a source's routing goes to, or -1 for an empty one.
-// Members lists the group's ranks, over which the default placement spreads the experts.
+// Members lists the group's active ranks, over which the default placement spreads the experts. Under a table a slot
+// goes to a replica on one of them, or if there is none, to the first.
 func (o Options) Owners(routing Routing, source int, members []int) []int {
 	owners, blocks := make([]int, len(routing.IDs)), reference.DefaultOwners(o.Experts, len(members))
 	for slot, id := range routing.IDs {
@@ -21,7 +22,10 @@ func (o Options) Owners(routing Routing, source int, members []int) []int {
 			owners[slot] = members[blocks[id]]
 		default:
 			holders := slices.Sorted(slices.Values(routing.Table[id]))
-			owners[slot] = holders[wire.PickReplica(slot/o.TopK, source, int(id), len(holders))]
+			owners[slot] = holders[0]
+			if live := slices.DeleteFunc(holders, func(rank int) bool { return !slices.Contains(members, rank) }); len(live) > 0 {
+				owners[slot] = live[wire.PickReplica(slot/o.TopK, source, int(id), len(live))]
+			}
 		}
 	}
 	return owners

@@ -7,6 +7,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 )
 
 const logicalKey, physicalKey = "logical_count", "global_physical_count"
@@ -61,13 +63,6 @@ func (s *countSet) add(layer, expert int, count float64) error {
 
 func padded(counts []float64, experts int) []float64 {
 	return append(counts, make([]float64, experts-len(counts))...)
-}
-
-func sum(values []float64) (total float64) {
-	for _, value := range values {
-		total += value
-	}
-	return total
 }
 
 // keepLayersApart refuses to sum layers that differ in name but have no numbers.
@@ -202,7 +197,7 @@ func (r *recording) finishCounts(routing *Routing) (empty []int, err error) {
 	}
 	for _, number := range sortedKeys(s.layers) {
 		counts := s.layers[number]
-		if routing.leastExperts = max(routing.leastExperts, len(counts)); sum(counts) == 0 {
+		if routing.leastExperts = max(routing.leastExperts, len(counts)); floats.Sum(counts) == 0 {
 			empty = append(empty, number)
 		} else {
 			routing.layers = append(routing.layers, recordedLayer{number: number, counts: counts})

@@ -1,7 +1,6 @@
 package workload
 
 import (
-	"maps"
 	"regexp"
 	"slices"
 	"strconv"
@@ -43,7 +42,7 @@ func newPart(path string, object map[string]any, parent *part) *part {
 
 // add takes in an object that lies at a place within the part.
 func (p *part) add(object map[string]any, place setting) {
-	for _, key := range slices.Sorted(maps.Keys(object)) {
+	for _, key := range sortedKeys(object) {
 		s := place
 		s.key, s.path, s.value = key, place.path+key, object[key]
 		if byModality, _ := s.value.(map[string]any); isNumeric(p, setting{value: byModality["text"]}) {

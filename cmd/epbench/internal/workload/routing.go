@@ -8,6 +8,8 @@ import (
 	"os"
 	"slices"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 )
 
 // Routing is a way to choose experts for tokens, not yet tied to a shape.
@@ -29,6 +31,9 @@ type recordedLayer struct {
 	trace  *trace
 }
 
+// IsGenerated reports whether a routing's name is that of a distribution, and not a path.
+func IsGenerated(routing string) bool { return routing == "uniform" || routing == "skewed" }
+
 // LoadRouting takes "uniform", "skewed" (log-normal popularity) or the path of counts or a trace, in any of the
 // forms that docs/routing.md lists. A path may end in # and the keys of one set of counts within the file.
 func LoadRouting(routing string) (*Routing, error) { return LoadRoutingFor(routing, Shape{}) }
@@ -36,7 +41,7 @@ func LoadRouting(routing string) (*Routing, error) { return LoadRoutingFor(routi
 // LoadRoutingFor is LoadRouting with the sizes that the user has given. The top-k is for files that hold ids without
 // their shape, and the experts are for traces that contradict their own number.
 func LoadRoutingFor(routing string, given Shape) (*Routing, error) {
-	if routing == "uniform" || routing == "skewed" {
+	if IsGenerated(routing) {
 		return &Routing{name: routing}, nil
 	}
 	loaded, err := readRouting(routing, recording{given: given})
@@ -188,7 +193,7 @@ func (r *Routing) Loads(experts int) (loads []Load, err error) {
 		if layer.trace != nil {
 			counts = layer.trace.counts(experts)
 		}
-		if sum(counts) > 0 {
+		if floats.Sum(counts) > 0 {
 			loads = append(loads, Load{layer.number, counts})
 		}
 	}

@@ -8,6 +8,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+
+	"gonum.org/v1/gonum/floats"
 )
 
 // place is where a search has got to within one of a file's values.
@@ -52,7 +54,7 @@ func couldBeCounts(a array) bool {
 	for step := range slices.Chunk(a.values, max(a.shape[len(a.shape)-2]*a.width(), 1)) {
 		total := 0.0
 		for layer := range slices.Chunk(step, a.width()) {
-			slots := sum(layer)
+			slots := floats.Sum(layer)
 			if total = cmp.Or(total, slots); slots != 0 && slots != total {
 				return false
 			}
